@@ -1,0 +1,1 @@
+"""Building blocks that kernels are assembled from."""

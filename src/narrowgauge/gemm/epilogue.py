@@ -1,0 +1,38 @@
+"""What `linear` does to the product: the options, and their PyTorch form."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    None: lambda z: z,
+    "identity": lambda z: z,
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+COMBINES = {"add": torch.add, "mul": torch.mul}
+POSTS = (None, "relu")
+
+
+class Epilogue(NamedTuple):
+    activation: str | None = None
+    gated: bool = False
+    combine: str = "add"
+    post: str | None = None
+
+    def apply(self, product: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None) -> torch.Tensor:
+        """Finish an fp32 product, in fp32."""
+        z = product if bias is None else product + bias
+        if self.gated:
+            gate, up = z.chunk(2, -1)
+            z = ACTIVATIONS[self.activation](gate) * up
+        else:
+            z = ACTIVATIONS[self.activation](z)
+        if residual is not None:
+            z = COMBINES[self.combine](z, residual)
+        return ACTIVATIONS[self.post](z)
