@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import EllipsisType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -98,6 +98,11 @@ class IntWeight:
         return self.packed.codes.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the scales. `quantize_weight` keeps that of the dense weight."""
+        return self.packed.scales.dtype
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.packed, self.columns) if tensor is not None)
 
@@ -118,7 +123,7 @@ class IntWeight:
 
     def to(self, device: torch.device | str | int) -> IntWeight:
         if isinstance(device, torch.dtype):
-            raise ValueError(f"device is {device}; an IntWeight has no dtype to change (see dequantize)")
+            raise ValueError(f"device is {device}; an IntWeight cannot change its dtype (see dequantize)")
         target = torch.empty(0, device=device).device
         if target == self.device:
             return self
@@ -147,6 +152,14 @@ class IntWeight:
     def __deepcopy__(self, memo: dict[int, Any]) -> IntWeight:
         return self
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        """Having this also turns off the fast paths of `nn.Transformer`, which read their layers' weights."""
+        raise TypeError(
+            f"{func.__name__} was given an IntWeight; use narrowgauge.linear or dequantize(), "
+            "or name the layer in `skip` if a model reads its weight directly"
+        )
+
     def __repr__(self) -> str:
         return (
             f"IntWeight(shape={tuple(self.shape)}, bits={self.bits}, group_size={self.group_size}, "
@@ -167,7 +180,9 @@ def _full_index(key: Index | tuple[Index, ...], rank: int) -> list[Any]:
     gap = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))
     before, after = parts[:gap], parts[gap + 1 :]
     parts = [*before, *[slice(None)] * (rank - len(before) - len(after)), *after]
-    if len(parts) != rank or not all(isinstance(p, slice if i >= rank - 2 else int | slice) for i, p in enumerate(parts)):
+    if len(parts) != rank or not all(
+        isinstance(p, slice if i >= rank - 2 else int | slice) for i, p in enumerate(parts)
+    ):
         raise ValueError(f"the index is {key!r}; it must be slices of `out` and `in`, after an expert if there are any")
     return parts
 
