@@ -1,6 +1,11 @@
 """Low-precision LLM kernels in Python."""
 
+from . import nn
 from .formats.int_weight import IntWeight
 from .gemm.api import linear
+from .models.load import load
+from .models.quantize import quantize_model
+from .nn.config import IntConfig
+from .quantize.weights import quantize_weight
 
-__all__ = ["IntWeight", "linear"]
+__all__ = ["IntConfig", "IntWeight", "linear", "load", "nn", "quantize_model", "quantize_weight"]

@@ -1,0 +1,1 @@
+"""Whole models. transformers is imported only when a model is loaded."""

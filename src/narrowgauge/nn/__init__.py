@@ -1,0 +1,5 @@
+"""Modules."""
+
+from .linear import QuantizedLinear
+
+__all__ = ["QuantizedLinear"]

@@ -1,0 +1,58 @@
+"""Small random transformers models, for tests that must not need the Hub."""
+
+import copy
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import narrowgauge as ng
+
+VOCABULARY = 96
+CONTEXT = 48
+
+
+def tiny_llama(dtype=torch.bfloat16, **settings):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        max_position_embeddings=CONTEXT,
+        eos_token_id=None,
+        **settings,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def tiny_tokenizer(chat_template=None):
+    """Token i is the word w<i>."""
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template)
+
+
+def quantized_layers(model):
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, ng.nn.QuantizedLinear)}
+
+
+def dequantized(model, dtype):
+    """A copy on the CPU, with ordinary layers that hold the quantised values."""
+    dense = copy.deepcopy(model).cpu()
+    for name, layer in quantized_layers(dense).items():
+        linear = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
+        linear.weight.data, linear.bias = layer.weight.dequantize(), layer.bias
+        dense.set_submodule(name, linear)
+    return dense.to(dtype)
+
+
+@torch.no_grad()
+def assert_logits_match_dequantized(model, tokens):
+    """At every position, the error against float64 is at most twice the worst of the dense model in the same dtype."""
+    exact = dequantized(model, torch.float64)(tokens).logits
+    theirs = dequantized(model, model.dtype)(tokens).logits
+    ours = model(tokens.to(model.device)).logits.cpu()
+    assert ((ours - exact).norm(dim=-1) <= 2 * (theirs - exact).norm(dim=-1).max()).all()
