@@ -1,0 +1,141 @@
+import io
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from tiny_models import CONTEXT, tiny_llama, tiny_tokenizer
+
+import narrowgauge as ng
+from narrowgauge.cli import generate, main
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def command(folder, capsys):
+    def run(*arguments, model=folder):
+        capsys.readouterr()
+        status = main(["generate", str(model), "--device", "cpu", "--max-new-tokens", "6", *arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def assert_one_line(result, message):
+    status, out, err = result
+    lines = [line for line in err.split("\n") if line and not line.startswith("\r")]  # progress bars start with \r
+    assert (status, out, len(lines)) == (1, "", 1), err
+    assert re.match(f"narrowgauge: .*{message}", lines[0])
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "none"])
+def test_answer_speed_and_memory(device, folder, command, weights):
+    status, out, err = command("--weights", weights, "w5 w6 w7", "--device", device)
+    model = ng.load(folder, weights=None if weights == "none" else weights, device=device)
+    tokens = model.generate(torch.tensor([[5, 6, 7]], device=device), max_new_tokens=6, do_sample=False)[0, 3:]
+    assert (status, out.split()) == (0, [f"w{token}" for token in tokens])
+    assert re.search(rf"6 tokens: .* [\d.]+ tokens/s on {device}", err)
+    assert f"weights: 0.6 MB before, { {'int8': 0.3, 'int4': 0.2, 'none': 0.6}[weights] } MB after" in err
+    assert ("Quantising" in err) == (weights != "none")
+
+
+def test_the_rate_leaves_out_the_prompt_and_warm_up():
+    clock = generate.TokenClock(None)
+    clock.times = [0.0, 5.0, 8.0, 8.5, 9.0]
+    assert clock.summary() == "4 tokens: the first in 5.00 s, then 2.0 tokens/s"
+    clock.times = [0.0, 5.0]
+    assert clock.summary() == "1 token: the first in 5.00 s"
+
+
+def test_the_chat_template_is_used(folder, command):
+    spelled_out = command("w9 w5 w8")[1]
+    assert command("w5")[1] != spelled_out
+    template = "w9 {{ messages[0].content }}{% if add_generation_prompt %} w8{% endif %}"
+    tiny_tokenizer(template).save_pretrained(folder)
+    assert command("w5")[1] == spelled_out
+
+
+@pytest.mark.parametrize("arguments", [(), ("-",)])
+def test_prompt_from_standard_input(command, monkeypatch, arguments):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("w5 w6\n"))
+    assert command(*arguments)[:2] == command("w5 w6")[:2]
+
+
+def test_a_seed_repeats_a_sample(command):
+    first, again, other = (command("w5", "--temperature", "1", "--seed", seed)[1] for seed in "112")
+    assert first == again != other
+
+
+def test_the_answer_stops_at_the_end_of_the_context(command):
+    assert len(command("w5 " * (CONTEXT - 2))[1].split()) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["w5 " * CONTEXT], f"the prompt has {CONTEXT} tokens"),
+        ([" "], "the prompt is empty"),
+        (["w5", "--max-new-tokens", "0"], "--max-new-tokens is 0"),
+        (["w5", "--temperature", "nan"], "--temperature is nan"),
+        (["w5", "--device", "gpu"], "device is 'gpu'"),
+    ],
+)
+def test_bad_arguments(command, arguments, message):
+    assert_one_line(command(*arguments), message)
+
+
+def test_a_wrong_folder(command, tmp_path):
+    assert_one_line(command("w5", model=tmp_path / "absent"), "absent.* must be a folder")
+
+
+def test_truncated_weights(folder, command):
+    os.truncate(folder / "model.safetensors", 10_000)
+    assert_one_line(command("w5"), "damaged")
+
+
+def test_a_missing_extra(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert_one_line(command("w5"), "`models` extra")
+
+
+def test_too_little_memory(device, command, monkeypatch):
+    monkeypatch.setattr(generate, "load", lambda *args, **kwargs: torch.empty(1 << 50, device=device))
+    assert_one_line(command("w5"), "GPU is out of memory" if device == "cuda" else "machine is out of memory")
+
+
+def test_interruption_is_quiet_and_bugs_are_not(command, monkeypatch):
+    errors = iter([KeyboardInterrupt(), RuntimeError("a bug")])
+
+    def fail(*args, **kwargs):
+        raise next(errors)
+
+    monkeypatch.setattr(generate, "load", fail)
+    assert command("w5") == (130, "", "\n")
+    with pytest.raises(RuntimeError, match="a bug"):
+        command("w5")
+
+
+def test_a_closed_pipe(folder):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = [sys.executable, "-m", "narrowgauge", "generate", folder, "--device", "cpu", "w5"]
+    with open(writer, "wb") as closed:
+        result = subprocess.run(arguments, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 141
+    assert "Error" not in result.stderr
+
+
+@pytest.mark.hub
+def test_a_real_model_answers_sensibly(device, command):
+    arguments = ("Why is the sky blue?", "--max-new-tokens", "40", "--device", device)
+    status, out, _ = command(*arguments, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert status == 0
+    assert "scatter" in out
