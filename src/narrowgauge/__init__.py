@@ -1,6 +1,6 @@
 """Low-precision LLM kernels in Python."""
 
-from . import nn
+from . import nn, reference
 from .formats.int_weight import IntWeight
 from .gemm.api import linear
 from .models.load import load
@@ -8,4 +8,4 @@ from .models.quantize import quantize_model
 from .nn.config import IntConfig
 from .quantize.weights import quantize_weight
 
-__all__ = ["IntConfig", "IntWeight", "linear", "load", "nn", "quantize_model", "quantize_weight"]
+__all__ = ["IntConfig", "IntWeight", "linear", "load", "nn", "quantize_model", "quantize_weight", "reference"]

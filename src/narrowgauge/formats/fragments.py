@@ -4,7 +4,7 @@ A *strip* is 8 rows from the first half of the weight and the matching 8 from th
 covers rows r and r + 8 of a strip, so it holds a gate value and its up value whatever the weight's height.
 
 Along a strip, each *chunk* of 512 bytes gives 16 bytes to each of a warp's lanes. The two halves of a 32-bit word
-hold neighbouring columns, so one mask yields a pair of 16-bit values. Codes are in two's complement.
+hold neighbouring columns, so one mask yields a pair of 16-bit values.
 
     codes           int32 [..., strips, chunks * 128]
     scales, zeros   [..., strips, groups * 16], ordered group, row, half
@@ -51,8 +51,7 @@ def _unpack_groups(packed: torch.Tensor, height: int) -> torch.Tensor:
 
 
 def pack(plain: Planes, form: IntFormat) -> Planes:
-    signed = F.pad(plain.codes ^ form.midpoint, (0, -form.width % chunk_columns(form.bits)))
-    strips = _to_strips(signed)
+    strips = _to_strips(F.pad(plain.codes, (0, -form.width % chunk_columns(form.bits)), value=form.midpoint))
     octets = 8 // form.bits  # runs of 8 columns that one word draws from
     # [strip, row, half, chunk, word, octet, lane, side] to [strip, chunk, row, lane, word, side, octet, half]
     fields = strips.reshape(strips.shape[:-3].numel(), 8, 2, -1, 4, octets, 4, 2).permute(0, 3, 1, 6, 4, 7, 5, 2)
@@ -68,6 +67,6 @@ def unpack(packed: Planes, form: IntFormat) -> Planes:
     if form.bits == 4:
         fields = torch.stack([fields & 15, fields >> 4], -1)
     strips = fields.view(leading.numel(), -1, 8, 4, 4, 2, 8 // form.bits, 2).permute(0, 2, 7, 1, 4, 6, 3, 5)
-    codes = _from_strips(strips.reshape(*leading, 8, 2, -1), height)[..., : form.width] ^ form.midpoint
+    codes = _from_strips(strips.reshape(*leading, 8, 2, -1), height)[..., : form.width]
     zeros = None if packed.zeros is None else _unpack_groups(packed.zeros, height)
     return Planes(codes, _unpack_groups(packed.scales, height), zeros)

@@ -8,6 +8,7 @@ BITS = (4, 8)
 GROUP_SIZES = (128, 64, 32)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_FEATURES = 1 << 20
+SMALL_SCALE = 128
 
 
 class IntFormat(NamedTuple):
@@ -16,6 +17,7 @@ class IntFormat(NamedTuple):
     out_features: int
     in_features: int
     width: int  # stored columns: `in_features`, plus any that `regroup` added to fill groups
+    small_scales: bool = False  # whether all are known to be under SMALL_SCALE, which saves kernels an instruction
 
     @property
     def groups(self) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from ..runtime.fence import fence
 from . import cpu_layout, fragments
-from .int_format import FLOATS, IntFormat, Planes, check_scheme, check_weight_shape, count_groups, decode
+from .int_format import FLOATS, SMALL_SCALE, IntFormat, Planes, check_scheme, check_weight_shape, count_groups, decode
 from .regroup import regroup, stored_positions
 
 Index = int | slice | EllipsisType
@@ -23,21 +23,25 @@ def _layout(device: torch.device) -> ModuleType:
 class IntWeight:
     """An immutable `[out, in]` or `[experts, out, in]` weight whose values are (code - zero) * scale.
 
-    Make one with `quantize_weight` or `from_codes`. `form`, `packed` and `columns` are internal.
+    Make one with `quantize_weight` or `from_codes`. `form`, `packed`, `columns` and `kind` are internal.
     """
 
-    __slots__ = ("columns", "form", "packed")
+    __slots__ = ("columns", "form", "kind", "packed")
 
     def __init__(self, packed: Planes, form: IntFormat, columns: torch.Tensor | None) -> None:
         self.packed = packed
         self.form = form
         self.columns = columns  # the input column behind each stored one, where they differ
+        codes, scales, zeros = packed
+        self.kind = (*form, codes.ndim, codes.device, scales.dtype, zeros is None, columns is None)  # all but values
 
     @classmethod
     def _pack(cls, plain: Planes, form: IntFormat, columns: torch.Tensor | None) -> IntWeight:
         # Ordinary tensors, even in inference mode, so that the weight can later be saved for a backward pass.
         with torch.inference_mode(False), torch.no_grad():
             device = plain.codes.device
+            small = device.type == "cuda" and _readable(plain.scales) and bool(plain.scales.abs().max() < SMALL_SCALE)
+            form = form._replace(small_scales=small)
             weight = cls(_layout(device).pack(plain, form), form, None if columns is None else columns.clone())
         fence(device)
         return weight
@@ -116,10 +120,10 @@ class IntWeight:
     def to_codes(self) -> Planes:
         """Copies of the `codes`, `scales` and `zeros` that `from_codes` would take, beside `group_index`."""
         plain = self._unpack()
-        return plain._replace(codes=self._in_input_order(plain.codes))
+        return plain._replace(codes=self.in_input_order(plain.codes))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return self._in_input_order(decode(self._unpack(), self.form)).to(dtype)
+        return self.in_input_order(decode(self._unpack(), self.form)).to(dtype)
 
     def to(self, device: torch.device | str | int) -> IntWeight:
         if isinstance(device, torch.dtype):
@@ -169,7 +173,7 @@ class IntWeight:
     def _unpack(self) -> Planes:
         return _layout(self.device).unpack(self.packed, self.form)
 
-    def _in_input_order(self, stored: torch.Tensor) -> torch.Tensor:
+    def in_input_order(self, stored: torch.Tensor) -> torch.Tensor:
         if self.columns is None:
             return stored.contiguous()
         return stored[..., stored_positions(self.columns, self.form.in_features)]
@@ -239,9 +243,13 @@ def _check_codes(
         _check_whole_numbers("zeros", zeros, 1 << bits)
 
 
+def _readable(values: torch.Tensor) -> bool:
+    return not values.is_meta and not (values.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _check_whole_numbers(name: str, values: torch.Tensor, limit: int) -> None:
-    if values.is_meta or (values.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return  # the values cannot be read
+    if not _readable(values):
+        return
     low, high = (bound.item() for bound in values.aminmax())
     if not 0 <= low <= high < limit or (values.is_floating_point() and values.frac().any()):
         raise ValueError(f"{name} has values from {low} to {high}; they must be whole numbers from 0 to {limit - 1}")

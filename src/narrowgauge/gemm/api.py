@@ -1,12 +1,53 @@
+"""`linear`."""
+
 import torch
 
-from . import cpu
-from .checks import check_linear
+from ..formats.int_weight import IntWeight
+from ..runtime.tracing import needs_dispatcher
+from . import dispatch, ops
+from .checks import check_kinds, check_linear
 from .epilogue import Epilogue
 
 
-def linear(x, w, bias=None, *, activation=None, gated=False, residual=None, combine="add", post=None, inputs="auto", out=None):
+def linear(
+    x: torch.Tensor,
+    w: IntWeight,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: torch.Tensor | None = None,
+    combine: str = "add",
+    post: str | None = None,
+    inputs: str = "auto",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """post(combine(activation(x @ w.T + bias), residual)) in one launch, accumulated in fp32 and rounded once.
+
+    Args:
+        x: `[..., in]`, fp16 or bf16. Off the GPU, fp32 too.
+        w: `[out, in]`.
+        bias: `[out]`, or `[..., out]` for one row per input row.
+        activation: "identity", "relu", "silu", "gelu" (erf) or "gelu_tanh".
+        gated: `w` holds gate rows and then up rows, and activation(gate) * up is half as wide.
+        residual: Of the result's shape.
+        combine: "add" or "mul".
+        post: "relu".
+        inputs: "auto" or "16bit", which mean the same for integer weights.
+        out: Where to put the result. It may be the residual.
+    """
+    check_kinds(x, w, bias, residual, out, inputs)
+    differentiable = torch.is_grad_enabled() and (
+        x.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+        or (out is not None and out.requires_grad)
+    )
+    if not differentiable and not needs_dispatcher(x):
+        return dispatch.run(x, w, bias, residual, out, (activation, gated, combine, post), x.dtype)
     epilogue = Epilogue(activation, gated, combine, post)
-    check_linear(x, w, bias, residual, out, epilogue, inputs)
-    y = cpu.linear(x, w, bias, residual, epilogue, x.dtype)
-    return y if out is None else out.copy_(y)
+    check_linear(x, w, bias, residual, out, epilogue)
+    if differentiable and out is not None:
+        raise ValueError("out is given while an argument requires a gradient; leave it out, or use torch.no_grad()")
+    result = ops.linear(x, w, bias, residual, epilogue, differentiable)
+    return result if out is None else out.copy_(result)

@@ -9,6 +9,19 @@ from .epilogue import ACTIVATIONS, COMBINES, POSTS, Epilogue
 MAX_ROWS = 1 << 30
 
 
+def check_kinds(x: object, weight: object, bias: object, residual: object, out: object, inputs: str) -> None:
+    """What must hold before the arguments can be described at all. This runs on every call."""
+    if not isinstance(weight, IntWeight):
+        raise TypeError(f"w is a {type(weight).__name__}; it must be an IntWeight (see quantize_weight)")
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; it must be a tensor")
+    for name, value in (("bias", bias), ("residual", residual), ("out", out)):
+        if value is not None and not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor or None")
+    if inputs not in ("auto", "16bit"):
+        raise ValueError(f"inputs is {inputs!r}; with an integer weight it must be 'auto' or '16bit'")
+
+
 def check_linear(
     x: torch.Tensor,
     weight: IntWeight,
@@ -16,16 +29,12 @@ def check_linear(
     residual: torch.Tensor | None,
     out: torch.Tensor | None,
     epilogue: Epilogue,
-    inputs: str,
 ) -> None:
-    if not isinstance(weight, IntWeight):
-        raise TypeError(f"w is a {type(weight).__name__}; it must be an IntWeight (see quantize_weight)")
     for name, value, allowed in (
         ("activation", epilogue.activation, tuple(ACTIVATIONS)),
         ("gated", epilogue.gated, (False, True)),
         ("combine", epilogue.combine, tuple(COMBINES)),
         ("post", epilogue.post, POSTS),
-        ("inputs", inputs, ("auto", "16bit")),
     ):
         if value not in allowed:
             raise ValueError(f"{name} is {value!r}; it must be one of {allowed}")

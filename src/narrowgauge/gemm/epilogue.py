@@ -15,7 +15,7 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
-COMBINES = {"add": torch.add, "mul": torch.mul}
+COMBINES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {"add": torch.add, "mul": torch.mul}
 POSTS = (None, "relu")
 
 
@@ -24,6 +24,10 @@ class Epilogue(NamedTuple):
     gated: bool = False
     combine: str = "add"
     post: str | None = None
+
+    @property
+    def affine(self) -> bool:
+        return self.activation in (None, "identity") and not self.gated and self.combine == "add" and self.post is None
 
     def apply(self, product: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None) -> torch.Tensor:
         """Finish an fp32 product, in fp32."""

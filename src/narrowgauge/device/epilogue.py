@@ -1,0 +1,138 @@
+"""From fp32 sums to the stored result: channel scales, bias, activation, gate, residual.
+
+Sums come as two [tokens, features] tensors, one for each half of the weight. Operands are fetched in a step of their
+own, so that a kernel can hide their latency.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .activations import activate
+
+
+@dataclass(frozen=True)
+class Finish:
+    channel_scales: bool
+    bias: str | None  # "vector" or "matrix"
+    activation: str | None
+    gated: bool
+    combine: str | None  # None without a residual
+    post: str | None
+
+
+class Target(NamedTuple):
+    """The epilogue's kernel arguments."""
+
+    out: Any
+    out_stride: Any
+    bias: Any
+    bias_stride: Any
+    residual: Any
+    residual_stride: Any
+    channel_scales: Any
+    half: Any  # rows in the weight's first half
+    height: Any
+
+
+@gluon.jit
+def _columns(
+    target: Target, feature: gl.tensor, HALF: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tuple:
+    columns = HALF * target.half + gl.multiple_of(feature, 8) + gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))
+    return columns, columns < (target.height if HALF else target.half)
+
+
+@gluon.jit
+def _cells(target: Target, corner: gl.tuple, HALF: gl.constexpr, SHAPE: gl.constexpr, IO: gl.constexpr) -> gl.tuple:
+    token, token_end, feature = corner
+    rows = token + gl.arange(0, SHAPE[0], gl.SliceLayout(1, IO))[:, None]
+    columns, real = _columns(target, feature, HALF, SHAPE[1], IO)
+    return rows.to(gl.int64), columns[None, :], (rows < token_end) & real[None, :]
+
+
+@gluon.jit
+def _fetch_half(
+    target: Target, corner: gl.tuple, HALF: gl.constexpr, SHAPE: gl.constexpr, MATH: gl.constexpr, IO: gl.constexpr,
+    FINISH: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    columns, real = _columns(target, corner[2], HALF, SHAPE[1], MATH)
+    rows, io_columns, mask = _cells(target, corner, HALF, SHAPE, IO)
+    scale: gl.tuple = ()
+    bias: gl.tuple = ()
+    residual: gl.tuple = ()
+    if FINISH.channel_scales:
+        scale = (gl.load(target.channel_scales + (columns - HALF * target.half) * 2 + HALF, real),)
+    if FINISH.bias == "vector":
+        bias = (gl.load(target.bias + columns, real),)
+    if FINISH.bias == "matrix":
+        bias = (gl.load(target.bias + rows * target.bias_stride + io_columns, mask),)
+    if FINISH.combine is not None and not (HALF and FINISH.gated):
+        residual = (gl.load(target.residual + rows * target.residual_stride + io_columns, mask),)
+    return scale, bias, residual
+
+
+@gluon.jit
+def fetch_operands(
+    target: Target, corner: gl.tuple, SHAPE: gl.constexpr, MATH: gl.constexpr, IO: gl.constexpr, FINISH: gl.constexpr
+) -> gl.tuple:
+    """`corner` is (first token, end of the tokens, first feature). Sums will be in MATH; IO suits global memory."""
+    return (
+        _fetch_half(target, corner, 0, SHAPE, MATH, IO, FINISH),
+        _fetch_half(target, corner, 1, SHAPE, MATH, IO, FINISH),
+    )
+
+
+@gluon.jit
+def _beside(operand: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    if len(operand.shape) == 1:
+        return operand.to(gl.float32)[None, :]
+    else:
+        return gl.convert_layout(operand, sums.type.layout).to(gl.float32)
+
+
+@gluon.jit
+def _affine(sums: gl.tensor, operands: gl.tuple) -> gl.tensor:
+    if len(operands[0]):
+        sums *= _beside(operands[0][0], sums)
+    if len(operands[1]):
+        sums += _beside(operands[1][0], sums)
+    return sums
+
+
+@gluon.jit
+def _store(
+    values: gl.tensor, residual: gl.tuple, target: Target, corner: gl.tuple, HALF: gl.constexpr, IO: gl.constexpr,
+    FINISH: gl.constexpr,
+) -> None:  # fmt: skip
+    if FINISH.combine == "add":
+        values += _beside(residual[0], values)
+    if FINISH.combine == "mul":
+        values *= _beside(residual[0], values)
+    result = gl.convert_layout(activate(values, FINISH.post).to(target.out.dtype.element_ty), IO)
+    rows, columns, mask = _cells(target, corner, HALF, values.shape, IO)
+    gl.store(target.out + rows * target.out_stride + columns, result, mask)
+
+
+@gluon.jit
+def finish(
+    sums: gl.tuple, operands: gl.tuple, target: Target, corner: gl.tuple, IO: gl.constexpr, FINISH: gl.constexpr
+) -> None:
+    first = activate(_affine(sums[0], operands[0]), FINISH.activation)
+    second = _affine(sums[1], operands[1])
+    if FINISH.gated:
+        _store(first * second, operands[0][2], target, corner, 0, IO, FINISH)
+    else:
+        _store(first, operands[0][2], target, corner, 0, IO, FINISH)
+        _store(activate(second, FINISH.activation), operands[1][2], target, corner, 1, IO, FINISH)
+
+
+@gluon.jit
+def split_halves(sums: gl.tensor, MATH: gl.constexpr) -> gl.tuple:
+    """[rows of strips, tokens] to the two halves."""
+    STRIPS: gl.constexpr = sums.shape[0] // 16
+    TOKENS: gl.constexpr = sums.shape[1]
+    first, second = gl.split(sums.reshape([STRIPS, 2, 8, TOKENS]).permute(3, 0, 2, 1).reshape([TOKENS, STRIPS * 8, 2]))
+    return gl.convert_layout(first, MATH, assert_trivial=True), gl.convert_layout(second, MATH, assert_trivial=True)

@@ -1,0 +1,171 @@
+"""`linear` and its gradient on an NVIDIA GPU: fits the caller's tensors to a kernel."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from ..device.epilogue import Finish
+from ..formats.fragments import half_height
+from ..formats.int_weight import IntWeight
+from ..runtime import card as cards
+from ..runtime.strides import overlap, row_stride
+from . import config, launches
+from .epilogue import Epilogue
+
+Optional = torch.Tensor | None
+
+
+class Plan:
+    """Everything about a call that its operands' shapes, strides, dtypes and alignment decide."""
+
+    def __init__(
+        self,
+        x: torch.Tensor,
+        weight: IntWeight,
+        bias: Optional,
+        residual: Optional,
+        out: Optional,
+        epilogue: Epilogue,
+        dtype: torch.dtype,
+    ) -> None:
+        if x.dtype == torch.float32:
+            raise ValueError("x has dtype torch.float32; on a GPU it must be torch.float16 or torch.bfloat16")
+        form, rows = weight.form, x.shape[:-1].numel()
+        width = form.out_features // 2 if epilogue.gated else form.out_features
+        self._device, self._dtype, self._shape = x.device, dtype, (*x.shape[:-1], width)
+        self._sizes = half_height(form.out_features), form.out_features
+        self._run = self._nothing
+        if rows == 0:
+            return
+
+        x_stride = row_stride(x)
+        self._copy_x = weight.columns is not None or form.width % 8 != 0 or not _aligned(x, x_stride)
+        if self._copy_x or x_stride is None or x_stride < form.width:
+            self._copy_x, x_stride = True, form.width + -form.width % 8
+        # Operands whose rows have no single stride are copied. A copy's stride is its width.
+        operands = (out, bias, residual)
+        strides = [None if t is None else row_stride(t) for t in operands]
+        if out is not None and (strides[0] or 0) < width:
+            strides[0] = None
+        self._copy_out, self._copy_bias, self._copy_residual = (stride is None for stride in strides)
+        widths = (width, form.out_features, width)
+        self._strides = [w if stride is None else stride for stride, w in zip(strides, widths, strict=True)]
+        aligned = form.out_features % 16 == 0 and all(
+            t is None or stride is None or _aligned(t, stride) for t, stride in zip(operands, strides, strict=True)
+        )
+
+        source, product = launches.describe(weight, x.dtype, cards.card(x.device.index))
+        settings = config.choose(config.bucket(rows), product, source.card)
+        if settings is None:
+            self._run = partial(_through_cublas, epilogue=epilogue, dtype=dtype)  # type: ignore[assignment]
+            return
+        finish = Finish(
+            channel_scales=form.group_size is None,
+            bias=None if bias is None else "vector" if bias.ndim == 1 else "matrix",
+            activation=None if epilogue.activation == "identity" else epilogue.activation,
+            gated=bool(epilogue.gated),
+            combine=None if residual is None else epilogue.combine,
+            post=epilogue.post,
+        )
+        bias_dtype, residual_dtype = (dtype if t is None else t.dtype for t in (bias, residual))
+        sink = launches.Sink(finish, dtype, bias_dtype, residual_dtype, aligned)
+        if isinstance(settings, config.FewRows):
+            self._launch = launches.launch_few_rows(source, sink, settings, product, rows, x_stride)
+        else:
+            self._launch = launches.launch_many_rows(source, sink, settings, product, rows, x_stride)
+        self._run = self._fused
+
+    def __call__(
+        self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional
+    ) -> torch.Tensor:
+        if cards.current_index() == self._device.index:
+            return self._run(x, weight, bias, residual, out)
+        with torch.cuda.device(self._device):
+            return self._run(x, weight, bias, residual, out)
+
+    def _nothing(
+        self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional
+    ) -> torch.Tensor:
+        return x.new_empty(self._shape, dtype=self._dtype) if out is None else out
+
+    def _fused(
+        self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional
+    ) -> torch.Tensor:
+        if self._copy_x:
+            x = _stored_columns(x, weight)
+        if bias is not None and self._copy_bias:
+            bias = bias.contiguous()
+        if residual is not None and self._copy_residual:
+            residual = residual.contiguous()
+        out_stride, bias_stride, residual_stride = self._strides
+        if out is None or self._copy_out or _clobbers(out, x, bias, residual):
+            result, out_stride = torch.empty(self._shape, dtype=self._dtype, device=self._device), self._shape[-1]
+        else:
+            result = out
+            torch.autograd.graph.increment_version(out)
+        target = (
+            result.data_ptr(), out_stride,
+            0 if bias is None else bias.data_ptr(), bias_stride,
+            0 if residual is None else residual.data_ptr(), residual_stride,
+            weight.packed.scales.data_ptr(), *self._sizes,
+        )  # fmt: skip
+        self._launch(cards.current_stream(self._device.index), x.data_ptr(), weight.packed, target)
+        return result if out is None or out is result else out.copy_(result)
+
+
+def _aligned(tensor: torch.Tensor, stride: int | None) -> bool:
+    return stride is not None and stride % 8 == 0 and tensor.data_ptr() % 16 == 0
+
+
+def _stored_columns(x: torch.Tensor, weight: IntWeight) -> torch.Tensor:
+    """A new matrix in the weight's column order, with zeros up to a multiple of 8 columns."""
+    rows = x.reshape(-1, x.shape[-1])
+    if weight.columns is not None:
+        rows = rows.index_select(1, weight.columns)
+    if rows.shape[1] % 8:
+        return F.pad(rows, (0, -rows.shape[1] % 8)).contiguous()
+    return rows if weight.columns is not None else rows.clone(memory_format=torch.contiguous_format)
+
+
+def _clobbers(out: torch.Tensor, x: torch.Tensor, bias: Optional, residual: Optional) -> bool:
+    """A thread reads the residual at just the places that it then writes, so that alone may be `out` itself."""
+    if residual is not None and not residual.is_set_to(out) and overlap(out, residual):
+        return True
+    return overlap(out, x) or (bias is not None and overlap(out, bias))
+
+
+def _through_cublas(
+    x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional, *, epilogue: Epilogue,
+    dtype: torch.dtype,
+) -> torch.Tensor:  # fmt: skip
+    dense = dequantize(weight, x.dtype)
+    stored = x if weight.columns is None else x.index_select(-1, weight.columns)
+    sums = x.new_empty((*x.shape[:-1], len(dense)), dtype=torch.float32)
+    torch.mm(stored.reshape(-1, dense.shape[1]), dense.T, torch.float32, out=sums.view(-1, len(dense)))
+    result = epilogue.apply(sums, bias, residual)
+    return result.to(dtype).contiguous() if out is None else out.copy_(result)
+
+
+def dequantize(weight: IntWeight, dtype: torch.dtype) -> torch.Tensor:
+    """The stored columns, dense. The weight's device is the current one."""
+    index, tile = weight.device.index, config.DEQUANTIZE
+    source, product = launches.describe(weight, dtype, cards.card(index))
+    dense = torch.empty(product.height, product.width, dtype=dtype, device=weight.device)
+    blocks = -(-product.strips // tile.strips) * -(-product.width // tile.columns)
+    launches.launch_expanded(source, tile, blocks, cards.current_stream(index), weight, dense)
+    return dense
+
+
+def input_gradient(upstream: torch.Tensor, weight: IntWeight) -> torch.Tensor:
+    """upstream @ weight, for a matrix."""
+    rows, index = upstream.shape[0], upstream.device.index
+    source, product = launches.describe(weight, upstream.dtype, cards.card(index))
+    stored = upstream.new_empty(rows, product.width)
+    tile = config.choose_gradient(rows, product, source.card)
+    blocks = -(-rows // tile.tokens) * -(-product.width // tile.columns)
+    with torch.cuda.device(index):
+        launches.launch_expanded(
+            source, tile, blocks, cards.current_stream(index), weight, upstream.contiguous(), stored
+        )
+    return weight.in_input_order(stored)

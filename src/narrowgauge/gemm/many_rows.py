@@ -1,0 +1,230 @@
+"""The wgmma kernel. The weight is the register operand, so the product is transposed: tokens run along N.
+
+One warp loads the weight and never waits for the previous kernel; one loads x. A team has a warp for each strip, and
+decodes one run of columns while the tensor cores work on the one before. With two teams, they take steps in turn.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from ..device import cluster_sum, stream_sum
+from ..device.decode import by_row, cut_words, decode, gain
+from ..device.epilogue import Target, fetch_operands, finish, split_halves
+from ..device.overlap import admit_next_kernel, await_previous_kernel
+from ..device.registers import cut
+from ..device.ring import advance, await_stage, claim, first_cursor, make_ring, release
+from ..device.schedule import Work, count_segments, place, segment
+from ..runtime.compat import tma_load
+
+
+@gluon.constexpr_function
+def _nbytes(shape: list[int], dtype: gl.dtype) -> int:
+    return shape[0] * shape[1] * dtype.primitive_bitwidth // 8
+
+
+@gluon.jit
+def _load_inputs(x: tma.tensor_descriptor, stages: gl.shared_memory_descriptor, ring: gl.tuple, work: Work, S: gl.constexpr) -> None:
+    cursor = first_cursor(0)
+    await_previous_kernel(True)
+    segments = count_segments(work, S)
+    for index in range(segments):
+        tile, first, end = segment(work, index, S)
+        token = place(work, tile)[0] * S.tokens
+        for step in range(first, end):
+            if (index == segments - 1) & (step == gl.maximum(first, end - work.lead)):
+                admit_next_kernel(True)
+            full = claim(ring, cursor, _nbytes(x.block_shape, x.dtype))
+            tma_load(x, [token, step * S.step], full, stages.index(cursor[0]))
+            cursor = advance(ring, cursor, 1)
+    cluster_sum.stand_by(S)
+
+
+@gluon.constexpr_function
+def _stage_bytes(types: gl.tuple) -> int:
+    return sum(_nbytes(t.block_type.shape, t.block_type.element_ty) for t in types.types)
+
+
+@gluon.jit
+def _load_weights(
+    planes: gl.tuple, stages: gl.tuple, ring: gl.tuple, work: Work, DECODER: gl.constexpr, S: gl.constexpr
+) -> None:
+    cursor = first_cursor(0)
+    for index in range(count_segments(work, S)):
+        tile, first, end = segment(work, index, S)
+        strip = place(work, tile)[1] * S.strips
+        for step in range(first, end):
+            full = claim(ring, cursor, _stage_bytes(planes.type))
+            tma_load(planes[0], [strip, step * planes[0].block_shape[1]], full, stages[0].index(cursor[0]))
+            group = 0 if DECODER.group_size is None else step * S.step // DECODER.group_size
+            for plane in gl.static_range(1, len(planes)):
+                tma_load(planes[plane], [strip, group * 16], full, stages[plane].index(cursor[0]))
+            cursor = advance(ring, cursor, 1)
+    cluster_sum.stand_by(S)
+
+
+@gluon.jit
+def _read_groups(stage: gl.shared_memory_descriptor, A: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """One value per row for each run of columns in the step."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(2, gl.BlockedLayout([1, 2, 1], [1, 8, 4], [S.strips, 1, 1], [2, 1, 0]))
+    groups = cut(stage.load(LAYOUT), stage.shape[1] // 16, 1)
+    runs: gl.tuple = ()
+    for column in gl.static_range(0, S.step, S.run):
+        group = groups[0 if DECODER.group_size is None else column // DECODER.group_size]
+        runs += (by_row(group, [16 * S.strips], gl.SliceLayout(1, A)),)
+    return runs
+
+
+@gluon.jit
+def _multiply_segment(
+    inputs: gl.shared_memory_descriptor, planes: gl.tuple, ring: gl.tuple, cursor: gl.tuple, steps: gl.tensor,
+    DECODER: gl.constexpr, S: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    ROWS: gl.constexpr = 16 * S.strips
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [S.strips, 1], [16, S.tokens, 16])
+    A: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
+    WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [S.strips, 1], [1, 0])
+    # A run may stay in flight only while another run's registers are written.
+    LAG: gl.constexpr = 1 if S.run < S.step else 0
+    sums = hopper.warpgroup_mma_init(gl.zeros([ROWS, S.tokens], gl.float32, MMA))
+    for step in range(steps):
+        await_stage(ring, cursor)
+        stage = cursor[0]
+        words = cut_words(planes[0].index(stage).load(WORDS), S.step // S.run)
+        if DECODER.group_size is not None:
+            scales = _read_groups(planes[1].index(stage), A, DECODER, S)
+        if DECODER.zero_points:
+            zeros = _read_groups(planes[len(planes) - 1].index(stage), A, DECODER, S)
+        for run in gl.static_range(S.step // S.run):
+            zero = (zeros[run],) if DECODER.zero_points else ()
+            scale = () if DECODER.group_size is None else (scales[run],)
+            a = decode(words[run], zero, scale, [ROWS, S.run], A, inputs.dtype, DECODER)
+            b = inputs.index(stage).slice(run * S.run, S.run, 1).permute((1, 0))
+            sums = hopper.warpgroup_mma(a, b, sums, is_async=True)
+            sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(LAG, (sums,)))
+            if run == 0:  # the previous step's products are done
+                release(ring, cursor, LAG * S.teams, step >= LAG)
+        cursor = advance(ring, cursor, S.teams)
+    sums = hopper.warpgroup_mma_wait(0, (sums,))
+    if LAG:
+        release(ring, cursor, S.teams, steps > 0)
+    return sums * gain(inputs.dtype), cursor
+
+
+@gluon.constexpr_function
+def _halves_layout(warps: int) -> gl.BlockedLayout:
+    """Where `split_halves` leaves an accumulator's [token, feature]."""
+    return gl.BlockedLayout([2, 1], [4, 8], [1, warps], [0, 1])
+
+
+@gluon.constexpr_function
+def _rows_layout(features: int, width: int, warps: int) -> gl.BlockedLayout:
+    lanes = min(features // width, 32)
+    return gl.BlockedLayout([1, width], [32 // lanes, lanes], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def _finish_tile(sums: gl.tensor, target: Target, corner: gl.tuple, FINISH: gl.constexpr, S: gl.constexpr) -> None:
+    """In slices of tokens, which bounds the registers and the shared memory that transposing takes."""
+    SHAPE: gl.constexpr = [min(S.tokens, 64), 8 * S.strips]
+    SLICES: gl.constexpr = S.tokens // SHAPE[0]
+    MATH: gl.constexpr = _halves_layout(S.strips)
+    IO: gl.constexpr = _rows_layout(SHAPE[1], 8, S.strips)
+    slices = cut(sums, SLICES, 1)
+    operands = fetch_operands(target, corner, SHAPE, MATH, IO, FINISH)
+    for index in gl.static_range(SLICES):
+        here, current = corner, operands
+        if index + 1 < SLICES:
+            corner = (corner[0] + SHAPE[0], corner[1], corner[2])
+            operands = fetch_operands(target, corner, SHAPE, MATH, IO, FINISH)
+        finish(split_halves(slices[index], MATH), current, target, here, IO, FINISH)
+
+
+@gluon.jit
+def _finish_share(
+    sums: gl.tensor, target: Target, corner: gl.tuple, TEAM: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr
+) -> None:
+    """Each team in the cluster totals and stores some of the tile's tokens."""
+    SHAPE: gl.constexpr = [S.tokens // (S.cluster * S.teams), 8 * S.strips]
+    IO: gl.constexpr = _rows_layout(SHAPE[1], 2, S.strips)
+    first = (gl.program_id(0) % S.cluster * S.teams + TEAM) * SHAPE[0]
+    corner = (corner[0] + first, corner[1], corner[2])
+    operands = fetch_operands(target, corner, SHAPE, IO, IO, FINISH)
+    cluster_sum.publish(split_halves(sums, _halves_layout(S.strips)), TEAM, S)
+    tokens = first + gl.arange(0, SHAPE[0], gl.SliceLayout(1, IO))
+    totals = cluster_sum.gather(tokens, gl.arange(0, SHAPE[1], gl.SliceLayout(0, IO)), S)
+    finish(totals, operands, target, corner, IO, FINISH)
+    cluster_sum.leave(S)
+
+
+@gluon.jit
+def _multiply(
+    TEAM: gl.constexpr,
+    shared: gl.tuple,
+    work: Work,
+    target: Target,
+    DECODER: gl.constexpr,
+    FINISH: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    inputs, planes, ring, tokens, scratch = shared
+    cursor = first_cursor(TEAM)
+    for index in range(count_segments(work, S)):
+        tile, first, end = segment(work, index, S)
+        token_tile, weight_tile = place(work, tile)
+        corner = (token_tile * S.tokens, tokens, weight_tile * (8 * S.strips))
+        await_previous_kernel(True)
+        sums, cursor = _multiply_segment(inputs, planes, ring, cursor, gl.cdiv(end - first - TEAM, S.teams), DECODER, S)
+        if S.single_tile:
+            _finish_share(sums, target, corner, TEAM, FINISH, S)
+        elif not S.stream:
+            _finish_tile(sums, target, corner, FINISH, S)
+        elif first > 0:
+            stream_sum.hand_over(sums, scratch)
+        else:
+            _finish_tile(stream_sum.collect(sums, work, tile, scratch), target, corner, FINISH, S)
+
+
+@gluon.jit
+def _allocate(tiles: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(tiles.dtype, [STAGES, tiles.block_shape[0], tiles.block_shape[1]], tiles.layout)
+
+
+@gluon.jit
+def many_rows(
+    x: tma.tensor_descriptor, weight: gl.tuple, work: Work, scratch: gl.tuple, target: Target, DECODER: gl.constexpr,
+    FINISH: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    """`weight` is the tiles of the words, then of the group scales and of the zeros if there are any."""
+    inputs = _allocate(x, S.stages)
+    planes: gl.tuple = ()
+    for plane in gl.static_range(len(weight)):
+        planes += (_allocate(weight[plane], S.stages),)
+    ring = make_ring(S.stages, 2, S.strips)
+    shared = (inputs, planes, ring, x.shape[0], scratch)
+    LOADER_REGISTERS: gl.constexpr = 24
+    # The last three partitions make up a warpgroup, so that no warp idles outside the cluster's barrier.
+    if S.teams == 1:
+        gl.warp_specialize(
+            [
+                (_multiply, (gl.constexpr(0), shared, work, target, DECODER, FINISH, S)),
+                (cluster_sum.stand_by, (S,)),
+                (_load_weights, (weight, planes, ring, work, DECODER, S)),
+                (_load_inputs, (x, inputs, ring, work, S)),
+            ],
+            [2, 1, 1],
+            [LOADER_REGISTERS, LOADER_REGISTERS, LOADER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply, (gl.constexpr(0), shared, work, target, DECODER, FINISH, S)),
+                (_multiply, (gl.constexpr(1), shared, work, target, DECODER, FINISH, S)),
+                (cluster_sum.stand_by, (S,)),
+                (_load_weights, (weight, planes, ring, work, DECODER, S)),
+                (_load_inputs, (x, inputs, ring, work, S)),
+            ],
+            [S.strips, 2, 1, 1],
+            [S.team_registers, LOADER_REGISTERS, LOADER_REGISTERS, LOADER_REGISTERS],
+        )

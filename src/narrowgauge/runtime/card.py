@@ -1,0 +1,37 @@
+"""The facts about a GPU that launch settings depend on."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # per processor
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start before the previous one ends (programmatic dependent launch)."""
+        return self.capability >= 90
+
+
+def current_index() -> int:
+    return torch._C._cuda_getDevice()  # the public forms of these two cost a tenth of a call's host time
+
+
+def current_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+@cache
+def card(index: int) -> Card:
+    found = torch.cuda.get_device_properties(index)
+    if torch.version.hip or found.major < 8:
+        raise ValueError(f"the GPU is a {found.name}; it must be an NVIDIA Ampere or newer (or use the CPU)")
+    return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_multiprocessor)

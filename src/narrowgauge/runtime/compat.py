@@ -1,0 +1,33 @@
+"""The only module that knows how Triton's releases differ."""
+
+import inspect
+from typing import Any
+
+import triton
+
+TESTED = "3.6 to 3.9"
+
+try:
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+    barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+    tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+    async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+except (ImportError, AttributeError) as error:
+    raise ImportError(f"narrowgauge needs Triton {TESTED}, and {triton.__version__} lacks a part: {error}") from error
+
+_UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
+
+
+def encode_tensor_map(descriptor: Any, metadata: dict[str, Any]) -> tuple[Any, ...]:
+    """The launch arguments that stand for one TMA descriptor."""
+    return tuple(make_tensordesc_arg(descriptor, metadata, *_UNUSED))
+
+
+def explain(error: Exception) -> str:
+    """Name the likely cause when a kernel does not compile."""
+    release = tuple(int(part) for part in triton.__version__.split(".")[:2])
+    verdict = "" if (3, 6) <= release <= (3, 9) else f" Install Triton {TESTED}, which narrowgauge supports."
+    return f"Triton {triton.__version__} could not compile a kernel ({type(error).__name__}).{verdict}"

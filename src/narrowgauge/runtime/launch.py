@@ -1,0 +1,154 @@
+"""Compile a kernel for declared argument types, and launch it without Triton's dispatch.
+
+Triton infers types and specialisations from every call's values. Declaring them once makes a launch several times
+cheaper, lets no value trigger a compile, and needs no GPU until the first launch.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from functools import cached_property, lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.runtime.jit import mangle_type
+
+from .card import Card, current_index
+from .compat import encode_tensor_map, explain
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An integer or address argument, and what it is promised to be a multiple of."""
+
+    name: str = "i32"
+    multiple: int = 1
+
+
+def pointer(dtype: torch.dtype, alignment: int = 16) -> Scalar:
+    return Scalar(mangle_type(torch.empty(0, dtype=dtype, device="meta")), alignment)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A matrix that TMA reads or writes in tiles. Pass `Kernel.tensor_map`'s result for it, unpacked."""
+
+    dtype: torch.dtype
+    shape: tuple[int, int]
+    swizzle: int = 0
+
+    def describe(self, address: int, height: int, width: int, stride: int) -> TensorDescriptor:
+        base = SimpleNamespace(data_ptr=lambda: address, dtype=self.dtype)
+        layout = gl.NVMMASharedLayout(self.swizzle, 8 * self.dtype.itemsize, 2)
+        return TensorDescriptor(base, [height, width], [stride, 1], list(self.shape), layout)
+
+    @property
+    def name(self) -> str:
+        return mangle_type(self.describe(0, 1, 16, 16))
+
+
+@dataclass(frozen=True)
+class _Record:
+    """A frozen dataclass as a kernel sees it: each attribute is a compile-time constant."""
+
+    fields: Any
+
+    def __getattr__(self, name: str) -> gl.constexpr:
+        return gl.constexpr(getattr(self.fields, name))
+
+
+def _leaves(types: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Scalar | Tiles]]:
+    for index, item in enumerate(types):
+        if isinstance(item, tuple):
+            yield from _leaves(item, (*path, index))
+        else:
+            yield (*path, index), item
+
+
+def _names(item: Any) -> Any:
+    if not isinstance(item, tuple):
+        return item.name
+    return getattr(type(item), "_make", tuple)(map(_names, item))
+
+
+class Kernel:
+    """One compiled variant of a kernel whose parameters are `types`, then `constants`. It serves one device.
+
+    `types` may nest in tuples, which the kernel sees as such; a launch takes their values flat.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        card: Card,
+        types: tuple[Any, ...],
+        constants: tuple[Any, ...],
+        *,
+        warps: int,
+        registers: int | None = None,
+        stages: int = 1,
+        cluster: int = 1,
+        overlap: bool = True,
+    ) -> None:
+        self._types = [leaf for _, leaf in _leaves(types)]
+        self._cluster = cluster
+        names = function.arg_names
+        constants = tuple(_Record(value) if is_dataclass(value) else value for value in constants)
+        signature = dict(zip(names, [*map(_names, types), *["constexpr"] * len(constants)], strict=True))
+        multiples = {
+            path: [["tt.divisibility", leaf.multiple]]
+            for path, leaf in _leaves(types)
+            if isinstance(leaf, Scalar) and leaf.multiple > 1
+        }
+        source = (GluonASTSource if function.is_gluon() else ASTSource)(
+            function, signature, dict(zip(names[len(types) :], constants, strict=True)), multiples
+        )
+        options = {
+            "num_warps": warps,
+            "num_stages": stages,
+            "enable_fp_fusion": True,
+            "maxnreg": registers,
+            "launch_pdl": overlap and card.overlaps_launches,
+        }
+        try:
+            self.compiled = triton.compile(source, GPUTarget("cuda", card.capability, 32), options)
+        except Exception as error:
+            raise RuntimeError(explain(error)) from error
+        # A tensor map depends on nothing but these numbers, and the allocator hands out the same addresses again.
+        self.tensor_map = lru_cache(maxsize=4096)(self._tensor_map)
+
+    def _tensor_map(self, index: int, address: int, height: int, width: int, stride: int) -> tuple[Any, ...]:
+        """The arguments for the kernel's `index`th `Tiles`."""
+        tiles = [leaf for leaf in self._types if isinstance(leaf, Tiles)][index]
+        metadata = self.compiled.metadata.tensordesc_meta[index]
+        torch.cuda.is_current_stream_capturing()  # encoding needs a context, and this gives a new thread one
+        return encode_tensor_map(tiles.describe(address, height, width, stride), metadata)
+
+    def launcher_signature(self) -> list[str]:
+        flat = []
+        for leaf in self._types:
+            # One type for all addresses lets variants share a launcher, which Triton 3.6 builds with a C compiler.
+            scalar = "u64" if leaf.name.startswith("*") else leaf.name
+            flat += ["nvTmaDesc", "i32", "i32", "i64", "i64"] if isinstance(leaf, Tiles) else [scalar]
+        return flat
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, int, tuple[int, int, int]]:
+        """Triton's launcher, rebuilt for flat arguments and ready-made tensor maps."""
+        compiled, driver = self.compiled, triton.runtime.driver.active
+        source = SimpleNamespace(signature=dict(enumerate(self.launcher_signature())))
+        launcher = driver.launcher_cls(source, compiled.metadata._replace(tensordesc_meta=None))
+        warps, _, shared_bytes = compiled.packed_metadata
+        _, function, *_ = driver.utils.load_binary(compiled.name, compiled.kernel, shared_bytes, current_index())
+        # Triton's own clusters spread each tensor over the blocks. Ours are plain blocks, launched side by side.
+        return launcher, function, (warps, self._cluster, shared_bytes)
+
+    def __call__(self, clusters: int, stream: int, *arguments: Any) -> None:
+        launcher, function, shape = self._loaded
+        launcher(clusters, 1, 1, stream, function, shape, None, None, None, *arguments)

@@ -1,0 +1,26 @@
+"""Memory through which the blocks of one launch pass partial results.
+
+Each call takes its own from PyTorch's allocator, which already keeps streams and captured graphs apart. It is never
+cleared, as that would cost a launch. Instead a flag counts as raised only while it holds `RAISED`, a random 63-bit
+number that leftover data cannot be expected to contain, and whoever reads a raised flag lowers it.
+"""
+
+import secrets
+from typing import NamedTuple
+
+import torch
+
+RAISED = secrets.randbits(62) | 1 << 62
+
+
+class Scratch(NamedTuple):
+    """Room for `slots` partial results of `floats` each, and a flag for each."""
+
+    slots: int
+    floats: int
+
+    def allocate(self, device: torch.device) -> tuple[torch.Tensor, tuple[int, int, int]]:
+        """The memory, to be held until the launch is queued, and the kernel's arguments: partials, flags, RAISED."""
+        memory = torch.empty(self.slots * (self.floats + 2), dtype=torch.float32, device=device)
+        address = memory.data_ptr()
+        return memory, (address, address + 4 * self.slots * self.floats, RAISED)

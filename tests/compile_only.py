@@ -1,0 +1,60 @@
+"""Runs the real launch code on CPU tensors, for a chosen card: each kernel compiles, and nothing is launched."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest import mock
+
+import torch
+import triton
+
+from narrowgauge.formats import fragments, int_weight
+from narrowgauge.runtime import card, launch
+
+CARDS = {
+    80: card.Card(80, 108, 167936),
+    89: card.Card(89, 128, 102400),
+    90: card.Card(90, 132, 233472),
+    100: card.Card(100, 148, 233472),
+    120: card.Card(120, 170, 102400),
+}
+
+
+@contextmanager
+def compile_only(capability):
+    """Yields the list that collects each launch's compiled kernel."""
+    kernels = []
+
+    def record(kernel, clusters, stream, *arguments):
+        assert len(arguments) == len(kernel.launcher_signature())
+        kernels.append(kernel.compiled)
+
+    with ExitStack() as stack:
+        for owner, name, value in (
+            (launch.Kernel, "__call__", record),
+            (launch, "encode_tensor_map", lambda tiles, _: (None, *tiles.shape, *tiles.strides)),
+            (card, "card", lambda index: CARDS[capability]),
+            (card, "current_index", lambda: None),
+            (card, "current_stream", lambda index: 0),
+            (int_weight, "_layout", lambda device: fragments),
+            (torch.cuda, "device", nullcontext),
+            (torch.cuda, "is_current_stream_capturing", lambda: False),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, value))
+        yield kernels
+
+
+def _dump(kernel, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+def sass(kernel):
+    return _dump(kernel, "-sass")
+
+
+def spilled_bytes(kernel):
+    return int(re.search(r"STACK:(\d+)", _dump(kernel, "-res-usage"))[1])

@@ -1,0 +1,43 @@
+"""Launch settings keep what the kernels rely on, for any shape."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from narrowgauge.gemm import config
+from narrowgauge.runtime.card import Card
+
+H100 = Card(90, 132, 233472)
+SIZES = st.integers(1, 600) | st.integers(1, 30000) | st.integers(1, 1 << 20)
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(
+    rows=st.integers(1, 300) | st.integers(1, 20000),
+    n=SIZES,
+    k=SIZES,
+    bits=st.sampled_from([4, 8]),
+    group=st.sampled_from([(None, 0), (None, 1), (128, 2), (32, 5)]),
+    card=st.sampled_from([H100, Card(90, 114, 233472), Card(90, 16, 233472), Card(86, 82, 102400)]),
+)
+def test_any_shape_gets_workable_settings(rows, n, k, bits, group, card):
+    weight = config.Product(n, k, bits, *group)
+    chosen = config.choose(config.bucket(rows), weight, card)
+    if chosen is None:
+        assert not card.hopper and rows > config.PORTABLE_ROWS
+    elif isinstance(chosen, config.FewRows):
+        blocks, _ = config.few_rows_grid(chosen, rows, weight, card)
+        assert chosen.stages >= 1
+        assert blocks * chosen.strips * 16 * chosen.tokens >= n * rows
+    else:
+        clusters, (token_tiles, weight_tiles, _, steps, shared_tiles, _) = config.many_rows_grid(
+            chosen, rows, weight, card
+        )
+        assert token_tiles * chosen.tokens >= rows and weight_tiles * chosen.strips * 16 >= n
+        assert chosen.stages % chosen.teams == 0
+        if chosen.single_tile:
+            assert clusters == token_tiles * weight_tiles
+            assert min(steps, chosen.tokens) >= chosen.cluster * chosen.teams
+            exchanged = chosen.teams * chosen.tokens * (64 * chosen.strips + 16)
+            assert exchanged <= chosen.stages * chosen.step * (2 * chosen.tokens + 2 * chosen.strips * bits)
+        if shared_tiles:
+            assert chosen.stream and clusters <= shared_tiles * steps < 2**31 // clusters
