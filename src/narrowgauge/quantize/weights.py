@@ -83,6 +83,10 @@ def _quantize_slab(slab: torch.Tensor, emphasis: torch.Tensor, form: IntFormat, 
     low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
     high = torch.where(high == low, 1.0, high)  # any scale suits a group of zeros, so give it an ordinary one
     scales, zeros = _candidates(low, high, form, symmetric, slab.dtype)
+    largest = high.maximum(-low)
+    if form.bits == 8:  # clipping gains next to nothing here, so large weights count for more too
+        squares = (groups / largest).square_()
+        emphasis = emphasis * (squares + squares.mean(-1, keepdim=True)).sqrt_()
 
     def levels(steps: torch.Tensor, zero: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """Code minus zero, for values that are measured in steps."""
@@ -99,7 +103,7 @@ def _quantize_slab(slab: torch.Tensor, emphasis: torch.Tensor, form: IntFormat, 
         steps -= levels(steps, zero, rounded)
         torch.linalg.vector_norm(steps, dim=-1, keepdim=True, out=even)
         torch.linalg.vector_norm(steps.mul_(emphasis), dim=-1, keepdim=True, out=emphasised)
-    errors *= scales.abs() / high.maximum(-low)
+    errors *= scales.abs() / largest
     for extreme in (low, high):  # rounding must not carry a weight out of its dtype's range
         errors.masked_fill_((levels(extreme / scales, zeros) * scales).abs() > torch.finfo(slab.dtype).max, torch.inf)
 
