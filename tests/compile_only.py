@@ -23,12 +23,12 @@ CARDS = {
 
 @contextmanager
 def compile_only(capability):
-    """Yields the list that collects each launch's compiled kernel."""
+    """Yields the list that collects each launch's kernel."""
     kernels = []
 
     def record(kernel, clusters, stream, *arguments):
         assert len(arguments) == len(kernel.launcher_signature())
-        kernels.append(kernel.compiled)
+        kernels.append(kernel)
 
     with ExitStack() as stack:
         for owner, name, value in (
@@ -36,6 +36,7 @@ def compile_only(capability):
             (launch, "encode_tensor_map", lambda tiles, _: (None, *tiles.shape, *tiles.strides)),
             (card, "card", lambda index: CARDS[capability]),
             (card, "current_index", lambda: None),
+            (card, "allocate", lambda shape, strides, dtype: torch.empty(shape, dtype=dtype)),
             (card, "current_stream", lambda index: 0),
             (int_weight, "_layout", lambda device: fragments),
             (torch.cuda, "device", nullcontext),
@@ -47,7 +48,7 @@ def compile_only(capability):
 
 def _dump(kernel, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
+        file.write(kernel.compiled.asm["cubin"])
         file.flush()
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
 

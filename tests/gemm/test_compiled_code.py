@@ -40,11 +40,13 @@ def compile_linear(capability, rows, n, k, name, full=False):
     settings = config.choose(config.bucket(rows), launches.describe(w, x.dtype, card)[1], card)
     (kernel,) = kernels
     static_bytes = 1024 if isinstance(settings, config.ManyRows) else 0
-    assert (kernel.metadata.shared + static_bytes + config.RESERVED_BYTES) * settings.residents <= card.shared_bytes
+    assert (kernel.shared_bytes + static_bytes + config.RESERVED_BYTES) * settings.residents <= card.shared_bytes
     return kernel
 
 
-@pytest.mark.parametrize(("name", "full"), [("int4", False), ("int8", True), ("int4-g32-zeros", False), ("int8-g64-mixed", False)])
+@pytest.mark.parametrize(
+    ("name", "full"), [("int4", False), ("int8", True), ("int4-g32-zeros", False), ("int8-g64-mixed", False)]
+)
 @pytest.mark.parametrize(
     ("rows", "n", "k"),
     [
@@ -62,7 +64,7 @@ def test_hopper(rows, n, k, name, full):
     kernel = compile_linear(90, rows, n, k, name, full)
     code = sass(kernel)
     assert spilled_bytes(kernel) == 0
-    if kernel.name == "few_rows":
+    if kernel.compiled.name == "few_rows":
         assert "HMMA.16816" in code
         assert "LDGSTS.E.BYPASS.128" in code
     else:
@@ -72,7 +74,7 @@ def test_hopper(rows, n, k, name, full):
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])
 @pytest.mark.parametrize(("rows", "name"), [(1, "int4"), (40, "int8-g64-mixed")])
 def test_few_rows_is_portable(capability, rows, name):
-    ptx = compile_linear(capability, rows, 4096, 4096, name, full=True).asm["ptx"]
+    ptx = compile_linear(capability, rows, 4096, 4096, name, full=True).compiled.asm["ptx"]
     assert "mma.sync.aligned.m16n8k16" in ptx
     assert ("griddepcontrol" in ptx) == (capability >= 90)
 
@@ -83,8 +85,8 @@ def test_gradient_and_dense_weight_are_portable(capability):
     with compile_only(capability) as kernels:
         cuda.input_gradient(torch.empty(4096, 4096, dtype=BF16), w)
         cuda.dequantize(w, BF16)
-    assert [kernel.name for kernel in kernels] == ["input_gradient", "dequantize"]
-    assert all(kernel.metadata.shared < CARDS[capability].shared_bytes - config.RESERVED_BYTES for kernel in kernels)
+    assert [kernel.compiled.name for kernel in kernels] == ["input_gradient", "dequantize"]
+    assert all(kernel.shared_bytes < CARDS[capability].shared_bytes - config.RESERVED_BYTES for kernel in kernels)
     if capability == 90:
         assert "HGMMA" in sass(kernels[0])
         assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0]

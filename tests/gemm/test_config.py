@@ -16,7 +16,7 @@ SIZES = st.integers(1, 600) | st.integers(1, 30000) | st.integers(1, 1 << 20)
     n=SIZES,
     k=SIZES,
     bits=st.sampled_from([4, 8]),
-    group=st.sampled_from([(None, 0), (None, 1), (128, 2), (32, 5)]),
+    group=st.sampled_from([(None, 0, False), (None, 0, True), (128, 2, False), (32, 4, True)]),
     card=st.sampled_from([H100, Card(90, 114, 233472), Card(90, 16, 233472), Card(86, 82, 102400)]),
 )
 def test_any_shape_gets_workable_settings(rows, n, k, bits, group, card):

@@ -14,11 +14,12 @@ from narrowgauge.runtime import card
 pytestmark = pytest.mark.cuda
 BF16 = torch.bfloat16
 
-# Rows, height and width that take several tiles, end off the grid and go round the ring.
+# Settings (for few rows: tokens, strips, warps, stages), then the rows, height and width that
+# take several tiles, end off the grid and go round the ring.
 SCHEDULES = {
-    "few": (FewRows(2, 3, 8, 2, 2, True), 2, 200, 5000),
-    "few-tiles": (FewRows(16, 2, 4, 3, 2, True), 40, 200, 2000),
-    "few-one-stage": (FewRows(8, 4, 2, 1, 2, True), 7, 200, 1000),
+    "few": ((2, 3, 8, 2), 2, 200, 5000),
+    "few-tiles": ((16, 2, 4, 3), 40, 200, 2000),
+    "few-one-stage": ((8, 4, 2, 1), 7, 200, 1000),
     "persistent": (ManyRows(64, 8, 1, 1, False, 2, 3), 1100, 2100, 520),
     "widest": (ManyRows(256, 8, 1, 1, False, 1, 4), 1100, 3500, 520),
     "teams": (ManyRows(16, 4, 2, 1, False, 2, 4), 13, 200, 1400),
@@ -36,19 +37,26 @@ def force(monkeypatch):
     def use(settings):
         if isinstance(settings, ManyRows) and not card.card(0).hopper:
             pytest.skip("needs wgmma")
-        monkeypatch.setattr(config, "choose", lambda *_: settings)
+
+        def choose(rows, weight, gpu):
+            return FewRows.of(weight, *settings, 2, gpu.overlaps_launches) if isinstance(settings, tuple) else settings
+
+        monkeypatch.setattr(config, "choose", choose)
         monkeypatch.setattr(dispatch, "_plans", {})
 
     return use
 
 
-@pytest.mark.parametrize("full", [False, True], ids=["plain", "full"])
+@pytest.mark.parametrize(
+    ("form", "full"),
+    [({}, False), ({"bits": 8, "group_size": None, "zeros": True}, True), ({"group_size": 32, "zeros": True}, False)],
+    ids=["plain", "int8-epilogue", "small-groups"],
+)
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_each_schedule(force, name, full):
+def test_each_schedule(force, name, form, full):
     settings, rows, n, k = SCHEDULES[name]
     force(settings)
     n += 0 if full else -n % 16
-    form = {"bits": 8, "group_size": None, "zeros": True} if full else {}
     w, dense = random_weight(n, k, "cuda", **form)
     x = randn(rows, k, device="cuda")
     options = {"bias": randn(n, device="cuda"), "residual": randn(rows, n, device="cuda"), "activation": "silu"}
@@ -119,8 +127,8 @@ def test_replay_follows_new_input_and_survives_other_shapes(force, name):
 @pytest.mark.parametrize("rows", [1, 16, 100])
 def test_a_chain_waits_for_each_result(rows):
     """Each call starts early, reads the last one's output, and writes where the one before that was read."""
-    w, x = constant_weight(2048, 2048, "cuda", 2.0**-11), torch.ones(rows, 2048, dtype=BF16, device="cuda")
-    one = torch.ones(2048, dtype=BF16, device="cuda")
+    w, x = constant_weight(4096, 4096, "cuda", 2.0**-12), torch.ones(rows, 4096, dtype=BF16, device="cuda")
+    one = torch.ones(4096, dtype=BF16, device="cuda")
 
     def chain():
         y = x

@@ -203,7 +203,9 @@ def test_act_order_scales_follow_their_columns(device):
 @pytest.mark.parametrize(("zero", "expected"), [(8, 64), (7, 128), (0, 576)])
 def test_zero_points_are_taken_as_given(device, zero, expected):
     codes = torch.full((16, 128), 9, dtype=torch.uint8, device=device)
-    w = ng.IntWeight.from_codes(codes, torch.full((16, 1), 0.5, device=device), torch.full((16, 1), zero, device=device))
+    w = ng.IntWeight.from_codes(
+        codes, torch.full((16, 1), 0.5, device=device), torch.full((16, 1), zero, device=device)
+    )
     assert (ng.linear(torch.ones(1, 128, dtype=BF16, device=device), w) == expected).all()
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from . import generate
+from . import bench, doctor, generate
 
 # Each has `configure(parser)`, `run(args) -> int` and a one-line docstring, which is its help.
-COMMANDS = (generate,)
+COMMANDS = (generate, bench, doctor)
 
 # What a shell reports for a command that these signals ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141

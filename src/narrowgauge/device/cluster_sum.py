@@ -9,15 +9,12 @@ A team calls `publish`, `gather` and `leave`; every other warp calls `stand_by`.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-
-@gluon.jit
-def _execute(TEXT: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, False, 1)
+from .ptx import execute, shared_base
 
 
 @gluon.jit
 def _meet_cluster() -> None:
-    _execute("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+    execute("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
 @gluon.constexpr_function
@@ -28,8 +25,7 @@ def _meet_teams_text(warps: int) -> str:
 @gluon.jit
 def _addresses(TEAM: gl.constexpr, tokens: gl.tensor, features: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """Both halves of a feature lie together. The padding spreads a warp's stores over all banks."""
-    base = gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
-    return base + (TEAM * S.tokens + tokens[:, None]) * (64 * S.strips + 16) + features[None, :] * 8
+    return shared_base() + (TEAM * S.tokens + tokens[:, None]) * (64 * S.strips + 16) + features[None, :] * 8
 
 
 @gluon.jit
@@ -37,15 +33,15 @@ def publish(halves: gl.tuple, TEAM: gl.constexpr, S: gl.constexpr) -> None:
     LAYOUT: gl.constexpr = halves[0].type.layout
     tokens = gl.arange(0, S.tokens, gl.SliceLayout(1, LAYOUT))
     addresses = _addresses(TEAM, tokens, gl.arange(0, 8 * S.strips, gl.SliceLayout(0, LAYOUT)), S)
-    _execute(_meet_teams_text(S.teams * S.strips))  # other warps may still be reading the ring
+    execute(_meet_teams_text(S.teams * S.strips))  # other warps may still be reading the ring
     gl.inline_asm_elementwise(
         "st.shared.v2.f32 [$1], {$2, $3};", "=r,r,f,f", [addresses, halves[0], halves[1]], gl.int32, False, 1
     )
     if S.cluster > 1:
-        _execute("fence.release.sync_restrict::shared::cta.cluster;")  # a plain release also waits for global memory
+        execute("fence.release.sync_restrict::shared::cta.cluster;")  # a plain release also waits for global memory
         _meet_cluster()
     else:
-        _execute(_meet_teams_text(S.teams * S.strips))
+        execute(_meet_teams_text(S.teams * S.strips))
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .registers import cut
+from .registers import cut, open_pairs
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,18 @@ def by_row(values: gl.tensor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.t
     """One group's scales or zeros, from their stored order to that of the operand's rows."""
     rows = values.reshape([values.numel // 16, 8, 2]).permute(0, 2, 1)
     return gl.convert_layout(rows.reshape(SHAPE), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def by_column(groups: gl.tuple, COLUMNS: gl.constexpr, A: gl.constexpr) -> gl.tensor:
+    """Several groups' scales or zeros, each [strips, 16] as stored, spread over the operand's columns."""
+    ROWS: gl.constexpr = groups[0].numel
+    column = gl.arange(0, COLUMNS, gl.SliceLayout(0, A))[None, :]
+    spread = by_row(groups[0], [ROWS], gl.SliceLayout(1, A))[:, None]
+    for group in gl.static_range(1, len(groups)):  # the compiler knows each register's group, and selects nothing
+        later = by_row(groups[group], [ROWS], gl.SliceLayout(1, A))[:, None]
+        spread = gl.where(column // (COLUMNS // len(groups)) == group, later, spread)
+    return spread
 
 
 @gluon.constexpr_function
@@ -88,7 +100,7 @@ def decode(
     words: gl.tensor, zeros: gl.tuple, scales: gl.tuple, SHAPE: gl.constexpr, A: gl.constexpr, DTYPE: gl.constexpr,
     DECODER: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """(code - zero) * scale / gain for one part from `cut_words`. `zeros` and `scales` hold one tensor or none."""
+    """(code - zero) * scale / gain for one part from `cut_words`. `zeros` and `scales` hold an operand or none."""
     pairs = _isolate(words, DTYPE, DECODER.bits)
     if DECODER.bits == 4:
         pairs = gl.join(pairs, _isolate(words >> 8, DTYPE, 4))
@@ -96,13 +108,13 @@ def decode(
     else:
         pairs = gl.join(pairs, pairs).permute(0, 4, 1, 3, 2, 5)
     pairs = gl.convert_layout(pairs.reshape(SHAPE), A, assert_trivial=True)
-    codes = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], DTYPE.value, True, 2)
+    codes = open_pairs(pairs, DTYPE)
 
     ROWS: gl.constexpr = gl.SliceLayout(len(SHAPE) - 1, A)
     row = gl.arange(0, SHAPE[len(SHAPE) - 2], ROWS if len(SHAPE) == 2 else gl.SliceLayout(0, ROWS))
     row = (row if len(SHAPE) == 2 else row[None, :]).expand_dims(-1)
     nibble = gl.where((row & 8 != 0) & (DECODER.bits == 4), 1 / 16, 1.0)
-    zero = zeros[0].expand_dims(-1).to(gl.float32) if len(zeros) else gl.full_like(nibble, 1 << DECODER.bits - 1)
+    zero = zeros[0].to(gl.float32) if len(zeros) else gl.full_like(nibble, 1 << DECODER.bits - 1)
     if DTYPE == gl.bfloat16:
         factor, addend = (nibble * (2.0**133 / gain(DTYPE))).to(DTYPE), (zero * (-1 / gain(DTYPE))).to(DTYPE)
     else:
@@ -111,7 +123,6 @@ def decode(
     if len(scales) == 0:
         return _fma(codes, factor, addend)
     elif DTYPE == gl.bfloat16 and scales[0].dtype == DTYPE and DECODER.small_scales and len(zeros) == 0:
-        scale = scales[0].expand_dims(-1)  # both of its multipliers are powers of two
-        return _fma(codes, factor * scale, addend * scale)
+        return _fma(codes, factor * scales[0], addend * scales[0])  # exact, as both are powers of two
     else:
-        return _scale(_fma(codes, factor, addend), scales[0].expand_dims(-1))
+        return _scale(_fma(codes, factor, addend), scales[0])

@@ -47,7 +47,9 @@ def _pack_groups(values: torch.Tensor) -> torch.Tensor:
 
 
 def _unpack_groups(packed: torch.Tensor, height: int) -> torch.Tensor:
-    return _from_strips(packed.unflatten(-1, (-1, 8, 2)).movedim(-3, -1), height).contiguous()
+    return _from_strips(packed.unflatten(-1, (-1, 8, 2)).movedim(-3, -1), height).clone(
+        memory_format=torch.contiguous_format
+    )
 
 
 def pack(plain: Planes, form: IntFormat) -> Planes:

@@ -16,6 +16,7 @@ from ..runtime.card import Card
 LAST_BUCKET = 4096
 PORTABLE_ROWS = 64  # without wgmma, the few-rows kernel serves this many
 REGISTERS = 65536  # per processor
+IN_FLIGHT_BYTES = 32768  # per processor. It saturates memory; more only delays the previous kernel's loads.
 RESERVED_BYTES = 1024  # of shared memory, which the driver takes from each block
 
 
@@ -26,14 +27,18 @@ class Product(NamedTuple):
     width: int
     bits: int
     group_size: int | None
-    group_bytes: int  # of scale and zero, for one row's group
+    scale_bytes: int  # of a group's scale, or 0 per channel
+    zero_points: bool
 
     @property
     def strips(self) -> int:
         return count_strips(self.height)
 
+    def groups(self, columns: int) -> int:
+        return max(columns // (self.group_size or columns), 1)
+
     def strip_bytes(self, columns: int) -> int:
-        return 2 * columns * self.bits + 16 * self.group_bytes * max(columns // (self.group_size or columns), 1)
+        return 2 * columns * self.bits + 16 * (self.scale_bytes + self.zero_points) * self.groups(columns)
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,39 @@ class FewRows:
     stages: int
     residents: int  # blocks that must fit on a processor together
     overlap: bool
+    groups: int  # in a run
+    word_bytes: int  # these three are one strip's, in a run
+    scale_bytes: int
+    zero_bytes: int
+    window: int = 2  # stages in flight while the ring first fills
+    early: bool = False  # whether to admit the next kernel even before the previous one has ended
     run = 128  # columns that a warp takes in a step
 
+    @classmethod
+    def of(
+        cls, weight: Product, tokens: int, strips: int, warps: int, stages: int, residents: int, overlap: bool
+    ) -> "FewRows":
+        groups = weight.groups(cls.run)
+        sizes = 2 * cls.run * weight.bits, 16 * groups * weight.scale_bytes, 16 * groups * weight.zero_points
+        return cls(tokens, strips, warps, stages, residents, overlap, groups, *sizes)
+
     @property
-    def padded_strips(self) -> int:
-        return bucket(self.strips)
+    def scales_offset(self) -> int:
+        return self.strips * self.word_bytes
+
+    @property
+    def zeros_offset(self) -> int:
+        return self.scales_offset + self.strips * self.scale_bytes
+
+    @property
+    def x_offset(self) -> int:
+        """On a line's boundary, as every stage is: a copy that straddles lines takes twice as long."""
+        return 128 * _ceil(self.zeros_offset + self.strips * self.zero_bytes, 128)
+
+    @property
+    def stage_bytes(self) -> int:
+        """One warp's."""
+        return self.x_offset + self.tokens * 2 * self.run
 
     @property
     def registers(self) -> int:
@@ -115,36 +148,38 @@ def _few_rows(tokens: int, weight: Product, card: Card) -> FewRows:
     """One block per processor if that is enough, in half of it, so that the next kernel can load beside it."""
 
     def fitted(strips: int, warps: int, residents: int) -> FewRows:
-        groups = weight.strip_bytes(FewRows.run) - 2 * FewRows.run * weight.bits
-        stage = warps * (strips * 2 * FewRows.run * weight.bits + bucket(strips) * groups + 2 * tokens * FewRows.run)
-        room, steps = (
-            (card.shared_bytes // residents - RESERVED_BYTES) // stage,
-            _ceil(weight.width, warps * FewRows.run),
-        )
+        settings = FewRows.of(weight, tokens, strips, warps, 0, residents, card.overlaps_launches)
+        room = (card.shared_bytes // residents - RESERVED_BYTES) // (warps * settings.stage_bytes)
+        steps = _ceil(weight.width, warps * FewRows.run)
         if room < min(2, steps) and residents > 1:
             return fitted(strips, warps, residents // 2)
-        return FewRows(tokens, strips, warps, min(room, steps, 6), residents, card.overlaps_launches)
+        return replace(settings, stages=min(room, steps, 6))
 
     strips = _ceil(weight.strips, card.processors)
     if strips > 4:  # several waves, of blocks small enough to end evenly
-        return fitted(16 // weight.bits, weight.bits // 2, 4)
+        return replace(fitted(16 // weight.bits, weight.bits // 2, 4), window=2)
     residents = 1 if strips * weight.strip_bytes(weight.width) > 1.5 * card.shared_bytes else 2
-    wide = fitted(strips, 8, residents)
-    deep_enough = wide.residents == residents and wide.stages >= min(3, _ceil(weight.width, 8 * FewRows.run))
-    if deep_enough and weight.width > 1536 and (tokens <= 8 or strips == 1):
-        return wide
-    return fitted(strips, 4, residents)
+    chosen = fitted(strips, 8, residents)
+    deep_enough = chosen.residents == residents and chosen.stages >= min(3, _ceil(weight.width, 8 * FewRows.run))
+    if not deep_enough or weight.width <= 1536 or (tokens == 16 and strips > 1):
+        chosen = fitted(strips, 4, residents)
+    # A block that holds its whole share needs no bandwidth later, so the kernel after it can start loading at once.
+    holds_all = chosen.stages * chosen.warps * FewRows.run >= weight.width
+    early = holds_all and chosen.stages > 2 and _ceil(weight.strips, strips) > 0.75 * card.processors
+    in_flight = IN_FLIGHT_BYTES // 2 if early else IN_FLIGHT_BYTES
+    return replace(chosen, early=early, window=max(in_flight // (chosen.warps * strips * chosen.word_bytes), 1))
 
 
 def few_rows_grid(settings: FewRows, rows: int, weight: Product, card: Card) -> tuple[int, int]:
-    """The blocks, and the step at which they admit the next kernel (at once if negative).
+    """The blocks, and the step at which they admit the next kernel (before the first if negative).
 
     The next kernel's first loads should fill the gap after this one's last. Any earlier, they only delay them.
     """
     blocks = _ceil(weight.strips, settings.strips) * _ceil(rows, settings.tokens)
-    if 2 * blocks > card.processors * max(settings.residents, 2):
-        return blocks, -1
-    return blocks, _ceil(weight.width, settings.warps * settings.run) - settings.stages - 1
+    if settings.early:  # an empty processor would take two blocks of the next kernel, and make it twice as slow
+        return max(blocks, card.processors), -1
+    refills = _ceil(weight.width, settings.warps * settings.run) - settings.stages
+    return blocks, refills if refills and 2 * blocks <= card.processors * max(settings.residents, 2) else -1
 
 
 def _many_rows_options(rows: int, weight: Product, card: Card) -> Iterator[ManyRows]:
@@ -153,27 +188,31 @@ def _many_rows_options(rows: int, weight: Product, card: Card) -> Iterator[ManyR
         (widest, widest // 2, widest // 4), (8, 4), (1, 2), (1, 2, 4, 8), (False, True), (2, 1)
     ):
         option = ManyRows(tokens, strips, teams, cluster, stream, residents)
-        blocks = _tiles(option, rows, weight) * cluster
-        # A cluster needs neighbouring processors, so large ones cannot fill the card.
-        most_blocks = card.processors * residents // teams if cluster <= 2 else 0.85 * card.processors
-        if (
-            tokens < min(rows, 32)
-            or (tokens == 256 and strips == 4)
-            or (residents == 2 and tokens * strips > 512)  # the sums would not fit in registers
-            or (teams == 2 and (strips > 4 or tokens > 64 or cluster > 2))
-            or (
-                option.single_tile
-                and (blocks > max(most_blocks, card.processors * (cluster <= 2)) or rows == LAST_BUCKET)
-            )
-            or (option.single_tile and weight.width < 128 * max(2 * cluster, cluster * teams))
-            or (stream and (option.single_tile or residents == 2 or strips == 4))
-        ):
+        if not _suits(option, rows, weight, card):
             continue
         transposing = 0 if option.single_tile else 16 * strips * min(tokens, 64)
         room = card.shared_bytes // residents - RESERVED_BYTES - transposing - 1400  # the last is for the barriers
         stages = min(room // _stage_bytes(option, weight), 16) // teams * teams
         if stages >= 3:
             yield replace(option, stages=stages)
+
+
+def _suits(option: ManyRows, rows: int, weight: Product, card: Card) -> bool:
+    tokens, strips, tiles = option.tokens, option.strips, _tiles(option, rows, weight)
+    if tokens < min(rows, 32) or (option.residents == 2 and tokens * strips > 512):  # registers bound the sums
+        return False
+    if (tokens == 256 or tiles > 2.25 * card.processors) and (strips == 4 or tokens < min(rows, 128)):
+        return False  # L2 cannot feed a card full of small tiles
+    if not option.single_tile:
+        return not option.stream or (option.residents == 1 and strips == 8)
+    if option.teams == 2 and (strips > 4 or tokens > 64 or tokens < rows or option.cluster > 2):
+        return False  # a second team helps only a small block that has a processor to itself
+    # A cluster needs neighbouring processors, so large ones cannot fill the card.
+    room = 0.85 if option.cluster > 2 else 1 if option.teams == 2 else option.residents
+    enough_steps = weight.width >= 256 * option.cluster
+    return (
+        tiles * option.cluster <= room * card.processors and enough_steps and not option.stream and rows < LAST_BUCKET
+    )
 
 
 def _stage_bytes(settings: ManyRows, weight: Product) -> int:
@@ -191,7 +230,9 @@ def _soft_max(*times: float) -> float:
 def _microseconds(settings: ManyRows, stream: bool, rows: int, weight: Product, card: Card) -> float:
     """A model of the kernel's time. Its constants are fitted to an H100, and serve only to rank settings."""
     blocks = _tiles(settings, rows, weight) * settings.cluster
-    waves = blocks / card.processors if stream else _ceil(blocks, card.processors)
+    waves: float = _ceil(blocks, card.processors)
+    if stream:  # idle processors were not all waste: they left power for the others
+        waves -= 0.75 * (waves - blocks / card.processors)
     together = settings.residents if blocks > card.processors else 1
     per_128_columns = _soft_max(
         settings.strips / 4 * math.hypot(0.12, 0.0023 * settings.tokens),  # decoding and multiplying

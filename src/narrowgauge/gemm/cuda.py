@@ -33,7 +33,8 @@ class Plan:
             raise ValueError("x has dtype torch.float32; on a GPU it must be torch.float16 or torch.bfloat16")
         form, rows = weight.form, x.shape[:-1].numel()
         width = form.out_features // 2 if epilogue.gated else form.out_features
-        self._device, self._dtype, self._shape = x.device, dtype, (*x.shape[:-1], width)
+        self._device, self._dtype, self._shape = x.device.index, dtype, (*x.shape[:-1], width)
+        self._dense = torch.empty(self._shape, device="meta").stride()
         self._sizes = half_height(form.out_features), form.out_features
         self._run = self._nothing
         if rows == 0:
@@ -79,7 +80,7 @@ class Plan:
     def __call__(
         self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional
     ) -> torch.Tensor:
-        if cards.current_index() == self._device.index:
+        if cards.current_index() == self._device:
             return self._run(x, weight, bias, residual, out)
         with torch.cuda.device(self._device):
             return self._run(x, weight, bias, residual, out)
@@ -100,7 +101,7 @@ class Plan:
             residual = residual.contiguous()
         out_stride, bias_stride, residual_stride = self._strides
         if out is None or self._copy_out or _clobbers(out, x, bias, residual):
-            result, out_stride = torch.empty(self._shape, dtype=self._dtype, device=self._device), self._shape[-1]
+            result, out_stride = cards.allocate(self._shape, self._dense, self._dtype), self._shape[-1]
         else:
             result = out
             torch.autograd.graph.increment_version(out)
@@ -110,7 +111,7 @@ class Plan:
             0 if residual is None else residual.data_ptr(), residual_stride,
             weight.packed.scales.data_ptr(), *self._sizes,
         )  # fmt: skip
-        self._launch(cards.current_stream(self._device.index), x.data_ptr(), weight.packed, target)
+        self._launch(cards.current_stream(self._device), x.data_ptr(), weight.packed, target)
         return result if out is None or out is result else out.copy_(result)
 
 

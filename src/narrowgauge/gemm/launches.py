@@ -48,8 +48,8 @@ class Sink(NamedTuple):
 def describe(weight: IntWeight, dtype: torch.dtype, card: Card) -> tuple[Source, config.Product]:
     form, (_, scales, zeros) = weight.form, weight.packed
     decoder = Decoder(form.bits, form.group_size, zeros is not None, form.small_scales)
-    group_bytes = (form.group_size is not None) * scales.element_size() + (zeros is not None)
-    product = config.Product(form.out_features, form.width, form.bits, form.group_size, group_bytes)
+    scale_bytes = 0 if form.group_size is None else scales.element_size()
+    product = config.Product(form.out_features, form.width, form.bits, form.group_size, scale_bytes, zeros is not None)
     return Source(weight.device, card, decoder, dtype, scales.dtype), product
 
 
@@ -81,7 +81,10 @@ def _target_types(source: Source, sink: Sink) -> Target:
 def few_rows_kernel(source: Source, sink: Sink, settings: config.FewRows) -> Kernel:
     types = (_matrix(source.x, 8), *_plane_types(source), INT, _target_types(source, sink))
     constants = (replace(source.decoder, small_scales=False), sink.finish, settings)
-    return Kernel(few_rows, source.card, types, constants, warps=settings.warps, registers=settings.registers)
+    rings = settings.warps * settings.stages * settings.stage_bytes
+    return Kernel(
+        few_rows, source.card, types, constants, warps=settings.warps, registers=settings.registers, shared_bytes=rings
+    )
 
 
 def launch_few_rows(

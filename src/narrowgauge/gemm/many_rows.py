@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..device import cluster_sum, stream_sum
-from ..device.decode import by_row, cut_words, decode, gain
+from ..device.decode import by_column, by_row, cut_words, decode, gain
 from ..device.epilogue import Target, fetch_operands, finish, split_halves
 from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.registers import cut
@@ -25,7 +25,9 @@ def _nbytes(shape: list[int], dtype: gl.dtype) -> int:
 
 
 @gluon.jit
-def _load_inputs(x: tma.tensor_descriptor, stages: gl.shared_memory_descriptor, ring: gl.tuple, work: Work, S: gl.constexpr) -> None:
+def _load_inputs(
+    x: tma.tensor_descriptor, stages: gl.shared_memory_descriptor, ring: gl.tuple, work: Work, S: gl.constexpr
+) -> None:
     cursor = first_cursor(0)
     await_previous_kernel(True)
     segments = count_segments(work, S)
@@ -65,14 +67,21 @@ def _load_weights(
 
 
 @gluon.jit
-def _read_groups(stage: gl.shared_memory_descriptor, A: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """One value per row for each run of columns in the step."""
-    LAYOUT: gl.constexpr = gl.SliceLayout(2, gl.BlockedLayout([1, 2, 1], [1, 8, 4], [S.strips, 1, 1], [2, 1, 0]))
+def _read_groups(
+    stage: gl.shared_memory_descriptor, A: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr
+) -> gl.tuple:
+    """For each run of columns in the step, a tensor that broadcasts against its operand."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1, 2], [4, 1, 8], [1, S.strips, 1], [0, 2, 1]))
     groups = cut(stage.load(LAYOUT), stage.shape[1] // 16, 1)
     runs: gl.tuple = ()
     for column in gl.static_range(0, S.step, S.run):
-        group = groups[0 if DECODER.group_size is None else column // DECODER.group_size]
-        runs += (by_row(group, [16 * S.strips], gl.SliceLayout(1, A)),)
+        if DECODER.group_size is None or DECODER.group_size >= S.run:
+            group = groups[column // (DECODER.group_size or S.step)]
+            runs += (by_row(group, [16 * S.strips], gl.SliceLayout(1, A))[:, None],)
+        else:
+            runs += (
+                by_column(groups[column // DECODER.group_size : (column + S.run) // DECODER.group_size], S.run, A),
+            )
     return runs
 
 

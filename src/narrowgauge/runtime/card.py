@@ -29,6 +29,11 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """On the current device, as compiled PyTorch code does it: without the dispatcher."""
+    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+
+
 @cache
 def card(index: int) -> Card:
     found = torch.cuda.get_device_properties(index)

@@ -81,6 +81,7 @@ class Kernel:
     """One compiled variant of a kernel whose parameters are `types`, then `constants`. It serves one device.
 
     `types` may nest in tuples, which the kernel sees as such; a launch takes their values flat.
+    `shared_bytes` is what the kernel addresses directly, over the same memory as Gluon's buffers.
     """
 
     def __init__(
@@ -94,6 +95,7 @@ class Kernel:
         registers: int | None = None,
         stages: int = 1,
         cluster: int = 1,
+        shared_bytes: int = 0,
         overlap: bool = True,
     ) -> None:
         self._types = [leaf for _, leaf in _leaves(types)]
@@ -120,6 +122,7 @@ class Kernel:
             self.compiled = triton.compile(source, GPUTarget("cuda", card.capability, 32), options)
         except Exception as error:
             raise RuntimeError(explain(error)) from error
+        self.shared_bytes = max(shared_bytes, self.compiled.metadata.shared)
         # A tensor map depends on nothing but these numbers, and the allocator hands out the same addresses again.
         self.tensor_map = lru_cache(maxsize=4096)(self._tensor_map)
 
@@ -144,10 +147,9 @@ class Kernel:
         compiled, driver = self.compiled, triton.runtime.driver.active
         source = SimpleNamespace(signature=dict(enumerate(self.launcher_signature())))
         launcher = driver.launcher_cls(source, compiled.metadata._replace(tensordesc_meta=None))
-        warps, _, shared_bytes = compiled.packed_metadata
-        _, function, *_ = driver.utils.load_binary(compiled.name, compiled.kernel, shared_bytes, current_index())
+        _, function, *_ = driver.utils.load_binary(compiled.name, compiled.kernel, self.shared_bytes, current_index())
         # Triton's own clusters spread each tensor over the blocks. Ours are plain blocks, launched side by side.
-        return launcher, function, (warps, self._cluster, shared_bytes)
+        return launcher, function, (compiled.metadata.num_warps, self._cluster, self.shared_bytes)
 
     def __call__(self, clusters: int, stream: int, *arguments: Any) -> None:
         launcher, function, shape = self._loaded

@@ -1,0 +1,1 @@
+"""Timing our ops beside their peers, on the card at hand."""

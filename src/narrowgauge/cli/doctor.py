@@ -1,0 +1,89 @@
+"""Say which path this machine takes and what it lacks, and check each kernel's numbers."""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..bench.timing import row_error
+from ..gemm import reference
+from ..gemm.api import linear
+from ..quantize.weights import quantize_weight
+from ..runtime.card import card
+
+TOLERANCE = 2**-6  # of a row's norm: two roundings to bf16, with room
+
+# Name, rows, weight shape and scheme. On an H100 they reach each kernel and each way of summing along K.
+PRODUCTS: list[tuple[str, int, tuple[int, int], dict[str, Any]]] = [
+    ("int4, 1 row", 1, (2048, 2048), {}),
+    ("int8, 16 rows", 16, (1000, 1096), {"bits": 8, "group_size": None}),
+    ("int4 with zero points, 32 rows", 32, (4096, 4096), {"group_size": 64, "symmetric": False}),
+    ("int8, 4096 rows", 4096, (1024, 512), {"bits": 8, "group_size": None}),
+    ("int4, 1024 rows", 1024, (1280, 8192), {}),
+]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _missing_for_gpu() -> Iterator[str]:
+    """Triton builds a small C extension to launch kernels."""
+    if not importlib.util.find_spec("triton"):
+        yield "Triton: pip install triton (Linux only)"
+    if not any(shutil.which(name) for name in (os.environ.get("CC"), "gcc", "clang") if name):
+        yield "a C compiler, which Triton needs: install gcc, or set CC"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        yield "Python's headers, which Triton needs: install python3-dev (python3-devel on Fedora)"
+
+
+def _path(device: str) -> str:
+    if device == "cpu":
+        why = "PyTorch sees no GPU" if torch.version.cuda else "this PyTorch is built without CUDA"
+        return f"CPU ({why}): PyTorch's packed int8 and int4 products"
+    if card(torch.cuda.current_device()).hopper:
+        return f"{torch.cuda.get_device_name()}: the mma.sync kernel for few rows, the wgmma kernel for many"
+    return f"{torch.cuda.get_device_name()}: the mma.sync kernel for few rows, dequantising and cuBLAS for many"
+
+
+def _errors(device: str) -> Iterator[tuple[str, float]]:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device=device).bfloat16()
+
+    for index, (name, rows, (n, k), scheme) in enumerate(PRODUCTS if device == "cuda" else PRODUCTS[:3]):
+        x, weight = draw(rows, k), quantize_weight(draw(n, k) * k**-0.5, **scheme)
+        options: dict[str, Any] = {"bias": draw(n), "activation": "silu", "gated": True} if index > 1 else {}
+        yield name, row_error(linear(x, weight, **options), reference.linear(x, weight, **options))
+    x, upstream = draw(64, k).requires_grad_(), draw(64, n)
+    (gradient,) = torch.autograd.grad(linear(x, weight), x, upstream)
+    yield "input gradient", row_error(gradient, upstream.float() @ weight.dequantize())
+
+
+def run(args: argparse.Namespace) -> int:
+    for name in ("torch", "triton", "transformers"):
+        print(
+            f"{name}: {importlib.import_module(name).__version__ if importlib.util.find_spec(name) else 'not installed'}"
+        )
+    if not importlib.util.find_spec("transformers"):
+        print("optional: `generate` and `load` need the extra `models`")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    print(f"path: {_path(device)}")
+    missing = list(_missing_for_gpu())
+    for item in missing:
+        print(f"missing{'' if device == 'cuda' else ' for a GPU'}: {item}")
+    if missing and device == "cuda":
+        return 1
+    wrong = 0
+    for name, error in _errors(device):
+        right = error <= TOLERANCE
+        wrong += not right
+        print(f"{'ok' if right else 'WRONG'}: {name} (worst row's relative error {error:.1e})", flush=True)
+    return int(wrong > 0)
