@@ -30,6 +30,11 @@ def blank_weight(n, k, name):
     return ng.IntWeight(ng.formats.int_format.Planes(codes, groups, groups.byte() if zeros else None), form, None)
 
 
+def assert_overlapping_wgmmas(code):
+    """When ptxas serialises them, each gets a fence of its own."""
+    assert code.count("HGMMA") >= 2 * code.count("WARPGROUP.ARRIVE") > 0
+
+
 def compile_linear(capability, rows, n, k, name, full=False):
     w, x = blank_weight(n, k, name), torch.empty(rows, k, dtype=FORMATS[name][3])
     bias, residual = (x.new_empty(n), x.new_empty(rows, n)) if full else (None, None)
@@ -68,7 +73,7 @@ def test_hopper(rows, n, k, name, full):
         assert "HMMA.16816" in code
         assert "LDGSTS.E.BYPASS.128" in code
     else:
-        assert code.count("HGMMA") >= 2 * code.count("WARPGROUP.ARRIVE") > 0, "ptxas serialised the wgmmas"
+        assert_overlapping_wgmmas(code)
 
 
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])
@@ -85,8 +90,11 @@ def test_gradient_and_dense_weight_are_portable(capability):
     with compile_only(capability) as kernels:
         cuda.input_gradient(torch.empty(4096, 4096, dtype=BF16), w)
         cuda.dequantize(w, BF16)
-    assert [kernel.compiled.name for kernel in kernels] == ["input_gradient", "dequantize"]
+    assert [kernel.compiled.name for kernel in kernels] == [
+        "input_gradient" if capability == 90 else "dequantize",
+        "dequantize",
+    ]
     assert all(kernel.shared_bytes < CARDS[capability].shared_bytes - config.RESERVED_BYTES for kernel in kernels)
     if capability == 90:
-        assert "HGMMA" in sass(kernels[0])
+        assert_overlapping_wgmmas(sass(kernels[0]))
         assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0]

@@ -8,15 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from weight_cases import assert_product, cases, make_case
 
+import narrowgauge as ng
 from narrowgauge.formats import cpu_layout
-from narrowgauge.gemm import cpu
+from narrowgauge.gemm import cpu, dispatch
 from narrowgauge.gemm.epilogue import Epilogue
 
 PACKED_FORMATS = [(8, None), (4, 32), (4, 64), (4, 128), (4, None)]
 
 
 def product(x, case, bias=None, residual=None, dtype=None):
-    return cpu.linear(x, case.weight(), bias, residual, Epilogue(), dtype or x.dtype)
+    return dispatch.run(x, case.weight(), bias, residual, None, Epilogue(), dtype or x.dtype)
 
 
 def inputs(*shape, dtype=torch.bfloat16):
@@ -96,7 +97,7 @@ def test_non_finite_input_spoils_only_its_row(value, bits, group_size):
 
 def test_meta_device():
     weight = make_case((64, 128)).weight().to("meta")
-    y = cpu.linear(inputs(2, 128).to("meta"), weight, None, None, Epilogue(), torch.bfloat16)
+    y = ng.linear(inputs(2, 128).to("meta"), weight)
     assert (y.shape, y.device.type) == ((2, 64), "meta")
 
 

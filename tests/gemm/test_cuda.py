@@ -68,6 +68,20 @@ def test_each_schedule(force, name, form, full):
     assert all(torch.equal(ng.linear(x, w, **options), y) for _ in range(3))
 
 
+@pytest.mark.parametrize("rows", [3, 40, 100])
+def test_the_path_of_cards_without_wgmma(monkeypatch, rows):
+    older = card.card(0)._replace(shared_bytes=102400)
+    monkeypatch.setattr(card.Card, "hopper", False)
+    monkeypatch.setattr(card.Card, "overlaps_launches", False)
+    monkeypatch.setattr(card, "card", lambda index: older)
+    monkeypatch.setattr(dispatch, "_plans", {})
+    w, dense = random_weight(75, 1003, "cuda", group_size=32, zeros=True, dtype=torch.float16, act_order=True)
+    x, upstream = (randn(rows, size, device="cuda", dtype=torch.float16) for size in (1003, 75))
+    y = ng.linear(x.requires_grad_(), w, upstream[0])
+    assert_product(y, x, dense, upstream[0])
+    assert_product(torch.autograd.grad(y, x, upstream)[0], upstream, dense.T)
+
+
 @pytest.mark.parametrize("rows", [1, 16, 64, 256, 1500])
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336), (18944, 3584)])

@@ -16,6 +16,7 @@ import narrowgauge as ng
         (130, 208, 320, {"bits": 8, "group_size": None, "zeros": True}),
         (9, 48, 320, {"bits": 8, "group_size": 64, "act_order": True}),
         (3300, 80, 1096, {}),
+        (2000, 1000, 1096, {}),
     ],
 )
 def test_input_gradient(device, rows, n, k, form):

@@ -36,12 +36,12 @@ def peers(weight: IntWeight) -> Iterator[Peer]:
 
 
 def _tinygemm(weight: IntWeight) -> Peer:
-    codes, scales, _ = weight.to_codes()
+    (codes, scales, _), k = weight.to_codes(), weight.shape[1]
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     scales = torch.stack([scales.T, torch.zeros_like(scales.T)], -1).contiguous()
 
     def layer(packed: torch.Tensor, scales: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return torch._weight_int4pack_mm(x, packed, weight.group_size, scales)
+        return torch._weight_int4pack_mm(x, packed, k // len(scales), scales)
 
     layers = [partial(layer, packed.clone(), scales.clone()) for _ in range(copies(weight.nbytes))]
     return Peer("tinygemm", [*layers], most_rows=32)  # it is a matrix-vector kernel

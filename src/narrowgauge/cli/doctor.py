@@ -69,9 +69,8 @@ def _errors(device: str) -> Iterator[tuple[str, float]]:
 
 def run(args: argparse.Namespace) -> int:
     for name in ("torch", "triton", "transformers"):
-        print(
-            f"{name}: {importlib.import_module(name).__version__ if importlib.util.find_spec(name) else 'not installed'}"
-        )
+        found = importlib.util.find_spec(name)
+        print(f"{name}: {importlib.import_module(name).__version__ if found else 'not installed'}")
     if not importlib.util.find_spec("transformers"):
         print("optional: `generate` and `load` need the extra `models`")
     device = "cuda" if torch.cuda.is_available() else "cpu"

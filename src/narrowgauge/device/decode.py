@@ -46,7 +46,7 @@ def by_row(values: gl.tensor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.t
 
 @gluon.jit
 def by_column(groups: gl.tuple, COLUMNS: gl.constexpr, A: gl.constexpr) -> gl.tensor:
-    """Several groups' scales or zeros, each [strips, 16] as stored, spread over the operand's columns."""
+    """Consecutive groups' scales or zeros, each [strips, 16] as stored, spread over the operand's columns."""
     ROWS: gl.constexpr = groups[0].numel
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, A))[None, :]
     spread = by_row(groups[0], [ROWS], gl.SliceLayout(1, A))[:, None]
@@ -114,11 +114,16 @@ def decode(
     row = gl.arange(0, SHAPE[len(SHAPE) - 2], ROWS if len(SHAPE) == 2 else gl.SliceLayout(0, ROWS))
     row = (row if len(SHAPE) == 2 else row[None, :]).expand_dims(-1)
     nibble = gl.where((row & 8 != 0) & (DECODER.bits == 4), 1 / 16, 1.0)
-    zero = zeros[0].to(gl.float32) if len(zeros) else gl.full_like(nibble, 1 << DECODER.bits - 1)
-    if DTYPE == gl.bfloat16:
-        factor, addend = (nibble * (2.0**133 / gain(DTYPE))).to(DTYPE), (zero * (-1 / gain(DTYPE))).to(DTYPE)
+    zero = zeros[0].to(gl.int16) if len(zeros) else gl.full_like(nibble, 1 << DECODER.bits - 1, dtype=gl.int16)
+    if DTYPE == gl.bfloat16:  # the zero point is read as a float in the same way as the codes
+        UNIT: gl.constexpr = 2.0**133 / gain(DTYPE)
+        factor, addend = (
+            (nibble * UNIT).to(DTYPE),
+            zero.to(DTYPE, bitcast=True) * gl.full_like(nibble, -UNIT, dtype=DTYPE),
+        )
     else:
-        factor, addend = gl.full_like(nibble, 1, dtype=DTYPE), (nibble * -1024 - zero).to(DTYPE)
+        factor = gl.full_like(nibble, 1, dtype=DTYPE)
+        addend = (1024 - 1024 * nibble).to(DTYPE) - (zero | 0x6400).to(DTYPE, bitcast=True)
 
     if len(scales) == 0:
         return _fma(codes, factor, addend)

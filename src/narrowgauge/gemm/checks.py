@@ -15,9 +15,10 @@ def check_kinds(x: object, weight: object, bias: object, residual: object, out: 
         raise TypeError(f"w is a {type(weight).__name__}; it must be an IntWeight (see quantize_weight)")
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x is a {type(x).__name__}; it must be a tensor")
-    for name, value in (("bias", bias), ("residual", residual), ("out", out)):
-        if value is not None and not isinstance(value, torch.Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor or None")
+    if bias is not None or residual is not None or out is not None:
+        for name, value in (("bias", bias), ("residual", residual), ("out", out)):
+            if value is not None and not isinstance(value, torch.Tensor):
+                raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor or None")
     if inputs not in ("auto", "16bit"):
         raise ValueError(f"inputs is {inputs!r}; with an integer weight it must be 'auto' or '16bit'")
 

@@ -267,22 +267,7 @@ def many_rows_grid(settings: ManyRows, rows: int, weight: Product, card: Card) -
     return clusters, (token_tiles, tiles // token_tiles, band, _ceil(weight.width, settings.step), shared_tiles, lead)
 
 
-@dataclass(frozen=True)
-class Expanded:
-    """A tile of the kernels in `expanded`."""
-
-    tokens: int
-    strips: int
-    columns: int
-    warps: int
-    stages: int
-
-
-DEQUANTIZE = Expanded(0, 2, 128, 4, 1)
-
-
-def choose_gradient(rows: int, weight: Product, card: Card) -> Expanded:
-    """More tokens spread the cost of decoding, as long as the tiles still fill the card."""
-    if card.hopper and _ceil(bucket(rows), 256) * _ceil(weight.width, 128) >= 0.75 * card.processors:
-        return Expanded(256, 4, 128, 8, 3)
-    return Expanded(128, 4, 64, 4, 3)
+def gradient_tokens(rows: int, weight: Product, card: Card) -> int:
+    """More tokens to a block spread the cost of decoding, as long as the blocks still fill the card."""
+    across = _ceil(weight.width, 128)
+    return next((tokens for tokens in (256, 128) if bucket(rows) // tokens * across >= 0.75 * card.processors), 64)

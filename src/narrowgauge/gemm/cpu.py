@@ -11,35 +11,44 @@ from .epilogue import Epilogue
 
 PACKED_ROWS = 64  # with more, decoding and an fp32 product are faster (on two AVX2 cores)
 SLAB = 1 << 22  # weights decoded at once: 16 MB, which stays in the last cache
-NO_EPILOGUE = Epilogue()
+Optional = torch.Tensor | None
 
 
-def linear(
+def plan(
     x: torch.Tensor,
     weight: IntWeight,
-    bias: torch.Tensor | None,
-    residual: torch.Tensor | None,
+    bias: Optional,
+    residual: Optional,
+    out: Optional,
     epilogue: Epilogue,
     dtype: torch.dtype,
-) -> torch.Tensor:
-    """The arguments are checked. `x` has any leading dimensions, and the result has `dtype`."""
-    packed, form = weight.packed, weight.form
-    if weight.columns is not None:
-        x = x.index_select(-1, weight.columns)
-    rows = x.reshape(-1, form.width)
+) -> Callable[[torch.Tensor, IntWeight, Optional, Optional, Optional], torch.Tensor]:
+    """What to run for checked arguments of these kinds. The result has `dtype`."""
+    form = weight.form
     shape = (*x.shape[:-1], form.out_features)
     # The packed products round to bf16, so anything that followed them would round twice.
-    plain = bias is None and residual is None and epilogue == NO_EPILOGUE and dtype is torch.bfloat16
-    if plain and _has_packed_product(rows, packed, form):
-        return _packed_product(rows, packed, form).view(*shape)
-    return epilogue.apply(_decoded_product(rows, packed, form).view(*shape), bias, residual).to(dtype)
+    plain = bias is None and residual is None and epilogue == Epilogue() and dtype is torch.bfloat16
+    packed_product = plain and _has_packed_product(x, weight.packed, form)
+
+    def run(x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional) -> torch.Tensor:
+        if weight.columns is not None:
+            x = x.index_select(-1, weight.columns)
+        rows = x.reshape(-1, form.width)
+        if packed_product:
+            result = _packed_product(rows, weight.packed, form).view(*shape)
+        else:
+            product = _decoded_product(rows, weight.packed, form).view(*shape)
+            result = epilogue.apply(product, bias, residual).to(dtype).contiguous()
+        return result if out is None else out.copy_(result)
+
+    return run
 
 
 def _has_packed_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> bool:
     """PyTorch vectorises these for bf16 alone. It checks no size against its vectors, and indexes in 32 bits."""
     if not (x.is_cpu and packed.scales.dtype is torch.bfloat16 and packed.zeros is None):
         return False
-    if not 0 < x.shape[0] <= PACKED_ROWS or form.out_features * form.width >= 1 << 31:
+    if not 0 < x.shape[:-1].numel() <= PACKED_ROWS or form.out_features * form.width >= 1 << 31:
         return False
     if form.bits == 8:
         return form.group_size is None and form.width % 16 == 0

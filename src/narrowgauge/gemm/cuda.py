@@ -105,13 +105,15 @@ class Plan:
         else:
             result = out
             torch.autograd.graph.increment_version(out)
+        codes, scales, zeros = weight.packed
+        planes = codes.data_ptr(), scales.data_ptr(), 0 if zeros is None else zeros.data_ptr()
         target = (
             result.data_ptr(), out_stride,
             0 if bias is None else bias.data_ptr(), bias_stride,
             0 if residual is None else residual.data_ptr(), residual_stride,
-            weight.packed.scales.data_ptr(), *self._sizes,
+            planes[1], *self._sizes,
         )  # fmt: skip
-        self._launch(cards.current_stream(self._device), x.data_ptr(), weight.packed, target)
+        self._launch(cards.current_stream(self._device), x.data_ptr(), planes, target)
         return result if out is None or out is result else out.copy_(result)
 
 
@@ -141,32 +143,33 @@ def _through_cublas(
     dtype: torch.dtype,
 ) -> torch.Tensor:  # fmt: skip
     dense = dequantize(weight, x.dtype)
-    stored = x if weight.columns is None else x.index_select(-1, weight.columns)
     sums = x.new_empty((*x.shape[:-1], len(dense)), dtype=torch.float32)
-    torch.mm(stored.reshape(-1, dense.shape[1]), dense.T, torch.float32, out=sums.view(-1, len(dense)))
+    torch.mm(_stored_columns(x, weight), dense.T, torch.float32, out=sums.view(-1, len(dense)))
     result = epilogue.apply(sums, bias, residual)
     return result.to(dtype).contiguous() if out is None else out.copy_(result)
 
 
 def dequantize(weight: IntWeight, dtype: torch.dtype) -> torch.Tensor:
-    """The stored columns, dense. The weight's device is the current one."""
-    index, tile = weight.device.index, config.DEQUANTIZE
-    source, product = launches.describe(weight, dtype, cards.card(index))
-    dense = torch.empty(product.height, product.width, dtype=dtype, device=weight.device)
-    blocks = -(-product.strips // tile.strips) * -(-product.width // tile.columns)
-    launches.launch_expanded(source, tile, blocks, cards.current_stream(index), weight, dense)
+    """The stored columns, padded to a multiple of 8. The weight's device is the current one."""
+    index, form = weight.device.index, weight.form
+    dense = torch.empty(form.out_features, form.width + -form.width % 8, dtype=dtype, device=weight.device)
+    source, _ = launches.describe(weight, dtype, cards.card(index))
+    launches.launch_dequantize(source, cards.current_stream(index), weight.packed, dense)
     return dense
 
 
 def input_gradient(upstream: torch.Tensor, weight: IntWeight) -> torch.Tensor:
     """upstream @ weight, for a matrix."""
-    rows, index = upstream.shape[0], upstream.device.index
+    (rows, height), index = upstream.shape, upstream.device.index
     source, product = launches.describe(weight, upstream.dtype, cards.card(index))
-    stored = upstream.new_empty(rows, product.width)
-    tile = config.choose_gradient(rows, product, source.card)
-    blocks = -(-rows // tile.tokens) * -(-product.width // tile.columns)
     with torch.cuda.device(index):
-        launches.launch_expanded(
-            source, tile, blocks, cards.current_stream(index), weight, upstream.contiguous(), stored
-        )
-    return weight.in_input_order(stored)
+        if source.card.hopper:
+            if height % 16 or upstream.data_ptr() % 16:
+                halves = F.pad(upstream, (0, height % 2)).unflatten(1, (2, half_height(height)))
+                upstream = F.pad(halves, (0, -halves.shape[2] % 8)).flatten(1)
+            stored = upstream.new_empty(rows, product.width + -product.width % 8)
+            tokens, stream = config.gradient_tokens(rows, product, source.card), cards.current_stream(index)
+            launches.launch_gradient(source, tokens, stream, weight.packed, upstream.contiguous(), stored)
+        else:
+            stored = torch.mm(upstream, dequantize(weight, upstream.dtype), torch.float32).to(upstream.dtype)
+    return weight.in_input_order(stored[:, : product.width])

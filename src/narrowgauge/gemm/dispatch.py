@@ -1,7 +1,6 @@
 """Runs `linear` on real tensors. Checks and launch decisions are made once for each kind of call."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -50,17 +49,9 @@ def run(
 
             plan = Plan(x, weight, bias, residual, out, epilogue, dtype)
         else:
-            plan = partial(_on_cpu, epilogue, dtype)
+            plan = cpu.plan(x, weight, bias, residual, out, epilogue, dtype)
         _plans[key] = plan
     return plan(x, weight, bias, residual, out)
-
-
-def _on_cpu(
-    epilogue: Epilogue, dtype: torch.dtype, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional,
-    out: Optional,
-) -> torch.Tensor:  # fmt: skip
-    result = cpu.linear(x, weight, bias, residual, epilogue, dtype)
-    return result.contiguous() if out is None else out.copy_(result)
 
 
 def input_gradient(upstream: torch.Tensor, weight: IntWeight) -> torch.Tensor:

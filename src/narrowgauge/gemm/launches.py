@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +12,8 @@ from ..device.decode import Decoder
 from ..device.epilogue import Finish, Target
 from ..device.matrix import Matrix
 from ..device.schedule import Work
-from ..formats.fragments import CHUNK_WORDS, half_height
-from ..formats.int_format import Planes
+from ..formats.fragments import CHUNK_WORDS, STRIP_ROWS, chunk_columns
+from ..formats.int_format import Planes, count_groups
 from ..formats.int_weight import IntWeight
 from ..runtime.card import Card
 from ..runtime.launch import Kernel, Scalar, Tiles, pointer
@@ -22,7 +23,8 @@ from .few_rows import few_rows
 from .many_rows import many_rows
 
 INT = Scalar()
-Launch = Callable[[int, int, Planes, tuple[int, ...]], None]  # stream, address of x, weight, the values of `Target`
+# The stream, the address of x, those of the weight's planes, and the values of `Target`.
+Launch = Callable[[int, int, tuple[int, int, int], tuple[int, ...]], None]
 
 
 class Source(NamedTuple):
@@ -62,14 +64,16 @@ def _plane_types(source: Source) -> tuple[Matrix, ...]:
     return _matrix(torch.int32, CHUNK_WORDS), _matrix(source.scales, 16), _matrix(torch.uint8, 16)
 
 
-def _plane_values(weight: Planes) -> tuple[int, ...]:
-    codes, scales, zeros = weight
-    (strips, words), groups = codes.shape, scales.shape[1]
-    return (
-        codes.data_ptr(), words, strips, words,
-        scales.data_ptr(), groups, strips, groups,
-        0 if zeros is None else zeros.data_ptr(), groups, strips, groups,
-    )  # fmt: skip
+def _values(*matrices: torch.Tensor | None) -> list[int]:
+    """The arguments of contiguous matrices."""
+    return [value for t in matrices for value in ((0,) * 4 if t is None else (t.data_ptr(), t.shape[1], *t.shape))]
+
+
+def _plane_sizes(product: config.Product) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    """The stride, height and width of the packed words, and of the scales or zeros."""
+    words = -(-product.width // chunk_columns(product.bits)) * CHUNK_WORDS
+    groups = STRIP_ROWS * count_groups(product.width, product.group_size)
+    return (words, product.strips, words), (groups, product.strips, groups)
 
 
 def _target_types(source: Source, sink: Sink) -> Target:
@@ -93,10 +97,11 @@ def launch_few_rows(
     """x must be zero from the product's width to the next multiple of 8."""
     kernel = few_rows_kernel(source, sink, settings)
     blocks, admit_step = config.few_rows_grid(settings, rows, product, source.card)
-    width = product.width + -product.width % 8
+    x_size, (words, groups) = (x_stride, rows, product.width + -product.width % 8), _plane_sizes(product)
 
-    def launch(stream: int, x: int, weight: Planes, target: tuple[int, ...]) -> None:
-        kernel(blocks, stream, x, x_stride, rows, width, *_plane_values(weight), admit_step, *target)
+    def launch(stream: int, x: int, planes: tuple[int, int, int], target: tuple[int, ...]) -> None:
+        codes, scales, zeros = planes
+        kernel(blocks, stream, x, *x_size, codes, *words, scales, *groups, zeros, *groups, admit_step, *target)
 
     return launch
 
@@ -129,33 +134,41 @@ def launch_many_rows(
     kernel = many_rows_kernel(source, sink, settings)
     clusters, work = config.many_rows_grid(settings, rows, product, source.card)
     scratch = Scratch(clusters, 16 * settings.strips * settings.tokens) if Work(*work).shared_tiles else None
-    tiled = [0] + [1] * (source.decoder.group_size is not None) + [2] * source.decoder.zero_points
+    words, groups = _plane_sizes(product)
+    tiled = (True, source.decoder.group_size is not None, source.decoder.zero_points)
 
-    def launch(stream: int, x: int, weight: Planes, target: tuple[int, ...]) -> None:
-        maps = kernel.tensor_map(0, x, rows, product.width, x_stride)
-        planes = _plane_values(weight)
-        for index, plane in enumerate(tiled, 1):
-            address, stride, height, width = planes[4 * plane : 4 * plane + 4]
-            maps += kernel.tensor_map(index, address, height, width, stride)
+    @lru_cache(maxsize=1024)
+    def weight_maps(planes: tuple[int, int, int]) -> tuple[Any, ...]:
+        matrices = compress(zip(planes, (words, groups, groups), strict=True), tiled)
+        return sum((kernel.tensor_map(index, address, *size) for index, (address, size) in enumerate(matrices, 1)), ())
+
+    def launch(stream: int, x: int, planes: tuple[int, int, int], target: tuple[int, ...]) -> None:
+        x_map = kernel.tensor_map(0, x, x_stride, rows, product.width)
         _held, shared = (None, (0, 0, 0)) if scratch is None else scratch.allocate(source.device)
-        kernel(clusters, stream, *maps, *work, *shared, *target)
+        kernel(clusters, stream, *x_map, *weight_maps(planes), *work, *shared, *target)
 
     return launch
 
 
 @cache
-def expanded_kernel(source: Source, settings: config.Expanded, multiple: int) -> Kernel:
-    function, matrices = (expanded.input_gradient, 2) if settings.tokens else (expanded.dequantize, 1)
-    types = (*_plane_types(source), *[_matrix(source.x, multiple)] * matrices, Scalar("i32", multiple))
-    constants = (replace(source.decoder, small_scales=False), settings)
-    return Kernel(function, source.card, types, constants, warps=settings.warps, stages=settings.stages, overlap=False)
+def dequantize_kernel(source: Source) -> Kernel:
+    types = (*_plane_types(source), _matrix(source.x, 8))
+    return Kernel(expanded.dequantize, source.card, types, (source.decoder,), warps=expanded.WARPS, overlap=False)
 
 
-def launch_expanded(
-    source: Source, settings: config.Expanded, blocks: int, stream: int, weight: IntWeight, *matrices: torch.Tensor
+def launch_dequantize(source: Source, stream: int, weight: Planes, dense: torch.Tensor) -> None:
+    blocks = -(-len(weight.codes) // expanded.STRIPS.value) * -(-dense.shape[1] // expanded.COLUMNS.value)
+    dequantize_kernel(source)(blocks, stream, *_values(*weight, dense))
+
+
+@cache
+def gradient_kernel(source: Source, tokens: int) -> Kernel:
+    types, constants = (*_plane_types(source), _matrix(source.x, 16), _matrix(source.x, 8)), (source.decoder, tokens)
+    return Kernel(expanded.input_gradient, source.card, types, constants, warps=expanded.WARPS, overlap=False)
+
+
+def launch_gradient(
+    source: Source, tokens: int, stream: int, weight: Planes, upstream: torch.Tensor, result: torch.Tensor
 ) -> None:
-    """The matrices are contiguous."""
-    half = half_height(weight.form.out_features)
-    aligned = half % 8 == 0 and all(t.shape[1] % 8 == 0 and t.data_ptr() % 16 == 0 for t in matrices)
-    values = [value for t in matrices for value in (t.data_ptr(), t.shape[1], *t.shape)]
-    expanded_kernel(source, settings, 8 if aligned else 1)(blocks, stream, *_plane_values(weight.packed), *values, half)
+    blocks = -(-len(result) // tokens) * -(-result.shape[1] // expanded.COLUMNS.value)
+    gradient_kernel(source, tokens)(blocks, stream, *_values(*weight, upstream, result))

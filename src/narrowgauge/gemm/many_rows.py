@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..device import cluster_sum, stream_sum
-from ..device.decode import by_column, by_row, cut_words, decode, gain
+from ..device.decode import by_column, cut_words, decode, gain
 from ..device.epilogue import Target, fetch_operands, finish, split_halves
 from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.registers import cut
@@ -73,15 +73,10 @@ def _read_groups(
     """For each run of columns in the step, a tensor that broadcasts against its operand."""
     LAYOUT: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1, 2], [4, 1, 8], [1, S.strips, 1], [0, 2, 1]))
     groups = cut(stage.load(LAYOUT), stage.shape[1] // 16, 1)
+    GROUP: gl.constexpr = DECODER.group_size or S.step
     runs: gl.tuple = ()
     for column in gl.static_range(0, S.step, S.run):
-        if DECODER.group_size is None or DECODER.group_size >= S.run:
-            group = groups[column // (DECODER.group_size or S.step)]
-            runs += (by_row(group, [16 * S.strips], gl.SliceLayout(1, A))[:, None],)
-        else:
-            runs += (
-                by_column(groups[column // DECODER.group_size : (column + S.run) // DECODER.group_size], S.run, A),
-            )
+        runs += (by_column(groups[column // GROUP : (column + S.run - 1) // GROUP + 1], S.run, A),)
     return runs
 
 

@@ -10,10 +10,11 @@ TESTED = "3.6 to 3.9"
 try:
     from triton.backends.nvidia.driver import make_tensordesc_arg
     from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia.hopper import tma
+    from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
     barrier = getattr(gl, "barrier", None) or gl.thread_barrier
     tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+    async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 except (ImportError, AttributeError) as error:
     raise ImportError(f"narrowgauge needs Triton {TESTED}, and {triton.__version__} lacks a part: {error}") from error
 

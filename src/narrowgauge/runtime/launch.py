@@ -43,14 +43,14 @@ class Tiles:
     shape: tuple[int, int]
     swizzle: int = 0
 
-    def describe(self, address: int, height: int, width: int, stride: int) -> TensorDescriptor:
+    def describe(self, address: int, stride: int, height: int, width: int) -> TensorDescriptor:
         base = SimpleNamespace(data_ptr=lambda: address, dtype=self.dtype)
         layout = gl.NVMMASharedLayout(self.swizzle, 8 * self.dtype.itemsize, 2)
         return TensorDescriptor(base, [height, width], [stride, 1], list(self.shape), layout)
 
     @property
     def name(self) -> str:
-        return mangle_type(self.describe(0, 1, 16, 16))
+        return mangle_type(self.describe(0, 16, 1, 16))
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,6 @@ class Kernel:
         *,
         warps: int,
         registers: int | None = None,
-        stages: int = 1,
         cluster: int = 1,
         shared_bytes: int = 0,
         overlap: bool = True,
@@ -113,7 +112,6 @@ class Kernel:
         )
         options = {
             "num_warps": warps,
-            "num_stages": stages,
             "enable_fp_fusion": True,
             "maxnreg": registers,
             "launch_pdl": overlap and card.overlaps_launches,
@@ -124,14 +122,14 @@ class Kernel:
             raise RuntimeError(explain(error)) from error
         self.shared_bytes = max(shared_bytes, self.compiled.metadata.shared)
         # A tensor map depends on nothing but these numbers, and the allocator hands out the same addresses again.
-        self.tensor_map = lru_cache(maxsize=4096)(self._tensor_map)
+        self.tensor_map = lru_cache(maxsize=1024)(self._tensor_map)
 
-    def _tensor_map(self, index: int, address: int, height: int, width: int, stride: int) -> tuple[Any, ...]:
+    def _tensor_map(self, index: int, address: int, stride: int, height: int, width: int) -> tuple[Any, ...]:
         """The arguments for the kernel's `index`th `Tiles`."""
         tiles = [leaf for leaf in self._types if isinstance(leaf, Tiles)][index]
         metadata = self.compiled.metadata.tensordesc_meta[index]
         torch.cuda.is_current_stream_capturing()  # encoding needs a context, and this gives a new thread one
-        return encode_tensor_map(tiles.describe(address, height, width, stride), metadata)
+        return encode_tensor_map(tiles.describe(address, stride, height, width), metadata)
 
     def launcher_signature(self) -> list[str]:
         flat = []
