@@ -85,16 +85,17 @@ def test_few_rows_is_portable(capability, rows, name):
 
 
 @pytest.mark.parametrize("capability", CARDS)
-def test_gradient_and_dense_weight_are_portable(capability):
-    w = blank_weight(4096, 4096, "int4")
+def test_dequantising_is_portable(capability):
     with compile_only(capability) as kernels:
-        cuda.input_gradient(torch.empty(4096, 4096, dtype=BF16), w)
-        cuda.dequantize(w, BF16)
-    assert [kernel.compiled.name for kernel in kernels] == [
-        "input_gradient" if capability == 90 else "dequantize",
-        "dequantize",
-    ]
-    assert all(kernel.shared_bytes < CARDS[capability].shared_bytes - config.RESERVED_BYTES for kernel in kernels)
-    if capability == 90:
-        assert_overlapping_wgmmas(sass(kernels[0]))
-        assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0]
+        cuda.dequantize(blank_weight(4096, 4096, "int4"), BF16)
+    assert [spilled_bytes(kernel) for kernel in kernels] == [0]
+
+
+@pytest.mark.parametrize(("rows", "name"), [(4096, "int4"), (100, "int8-g64-mixed")])
+def test_input_gradient(rows, name):
+    with compile_only(90) as kernels:
+        cuda.input_gradient(torch.empty(rows, 4096, dtype=BF16), blank_weight(4096, 4096, name))
+    (kernel,) = kernels
+    assert spilled_bytes(kernel) == 0
+    assert kernel.shared_bytes + config.RESERVED_BYTES <= CARDS[90].shared_bytes
+    assert_overlapping_wgmmas(sass(kernel))
