@@ -82,7 +82,7 @@ def test_cat_refuses_weights_that_differ():
     ]:
         with pytest.raises(ValueError, match=trait):
             ng.IntWeight.cat([first, other.weight()])
-    with pytest.raises(ValueError, match="empty"):
+    with pytest.raises(ValueError, match="at least one"):
         ng.IntWeight.cat([])
 
 

@@ -16,6 +16,7 @@ FORMATS = {
     "int4": (4, 128, False, BF16, BF16),
     "int8": (8, None, False, BF16, BF16),
     "int4-g32-zeros": (4, 32, True, FP16, FP16),
+    "int8-zeros": (8, None, True, BF16, BF16),
     "int8-g64-mixed": (8, 64, True, BF16, FP32),
 }
 
@@ -35,12 +36,12 @@ def assert_overlapping_wgmmas(code):
     assert code.count("HGMMA") >= 2 * code.count("WARPGROUP.ARRIVE") > 0
 
 
-def compile_linear(capability, rows, n, k, name, full=False):
+def compile_linear(capability, rows, n, k, name, full=False, dtype=None):
     w, x = blank_weight(n, k, name), torch.empty(rows, k, dtype=FORMATS[name][3])
     bias, residual = (x.new_empty(n), x.new_empty(rows, n)) if full else (None, None)
     epilogue = Epilogue("gelu", post="relu") if full else Epilogue()
     with compile_only(capability) as kernels:
-        cuda.Plan(x, w, bias, residual, None, epilogue, x.dtype)(x, w, bias, residual, None)
+        cuda.Plan(x, w, bias, residual, None, epilogue, dtype or x.dtype)(x, w, bias, residual, None)
     card = CARDS[capability]
     settings = config.choose(config.bucket(rows), launches.describe(w, x.dtype, card)[1], card)
     (kernel,) = kernels
@@ -74,6 +75,15 @@ def test_hopper(rows, n, k, name, full):
         assert "LDGSTS.E.BYPASS.128" in code
     else:
         assert_overlapping_wgmmas(code)
+        assert "STG.E.U16" not in code, "the epilogue's stores are not vectorised"
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "name", "dtype"),
+    [(2048, 28672, 4096, "int4", FP32), (64, 28672, 4096, "int4", FP32), (32, 2048, 14336, "int8-zeros", BF16)],
+)
+def test_the_tightest_fits(rows, n, k, name, dtype):
+    assert spilled_bytes(compile_linear(90, rows, n, k, name, dtype=dtype)) == 0
 
 
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])

@@ -29,10 +29,16 @@ def test_any_shape_gets_workable_settings(rows, n, k, bits, group, card):
         assert chosen.stages >= 1
         assert blocks * chosen.strips * 16 * chosen.tokens >= n * rows
     else:
-        clusters, (token_tiles, weight_tiles, _, steps, shared_tiles, _) = config.many_rows_grid(
-            chosen, rows, weight, card
+        clusters, work = config.many_rows_grid(chosen, rows, weight, card)
+        token_tiles, weight_tiles, steps, shared_tiles = (
+            work.token_tiles,
+            work.weight_tiles,
+            work.steps,
+            work.shared_tiles,
         )
-        assert token_tiles * chosen.tokens >= rows and weight_tiles * chosen.strips * 16 >= n
+        assert token_tiles * work.tile_tokens >= rows and weight_tiles * chosen.strips * 16 >= n
+        assert work.tile_tokens <= work.loaded_tokens
+        assert work.loaded_tokens in range(chosen.tokens, chosen.tokens // 2, -chosen.height_step)
         assert chosen.stages % chosen.teams == 0
         if chosen.single_tile:
             assert clusters == token_tiles * weight_tiles

@@ -1,6 +1,7 @@
 """What only a GPU can show: each schedule, graphs, streams, early reads and sizes past 32 bits."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,20 +15,20 @@ from narrowgauge.runtime import card
 pytestmark = pytest.mark.cuda
 BF16 = torch.bfloat16
 
-# Settings (for few rows: tokens, strips, warps, stages), then the rows, height and width that
-# take several tiles, end off the grid and go round the ring.
+# Settings, then rows, height and width that take several tiles, end off the grid and go round the ring.
+# Few rows: tokens, strips, warps, stages. Many: tokens, strips, teams, cluster, stream, residents, stages.
 SCHEDULES = {
     "few": ((2, 3, 8, 2), 2, 200, 5000),
     "few-tiles": ((16, 2, 4, 3), 40, 200, 2000),
     "few-one-stage": ((8, 4, 2, 1), 7, 200, 1000),
-    "persistent": (ManyRows(64, 8, 1, 1, False, 2, 3), 1100, 2100, 520),
-    "widest": (ManyRows(256, 8, 1, 1, False, 1, 4), 1100, 3500, 520),
-    "teams": (ManyRows(16, 4, 2, 1, False, 2, 4), 13, 200, 1400),
-    "teams-cluster": (ManyRows(32, 4, 2, 2, False, 2, 4), 50, 200, 2700),
-    "cluster": (ManyRows(128, 8, 1, 2, False, 1, 3), 130, 200, 1400),
-    "large-cluster": (ManyRows(16, 4, 1, 8, False, 2, 3), 13, 200, 4500),
-    "stream-alone": (ManyRows(128, 8, 1, 1, True, 1, 4), 300, 1400, 8200),
-    "stream-then-whole": (ManyRows(256, 8, 1, 1, True, 1, 4), 1100, 3500, 4200),
+    "persistent": ((64, 8, 1, 1, False, 2, 3), 1100, 2100, 520),
+    "widest": ((256, 8, 1, 1, False, 1, 4), 1100, 3500, 520),
+    "teams": ((16, 4, 2, 1, False, 2, 4), 13, 200, 1400),
+    "teams-cluster": ((32, 4, 2, 2, False, 2, 4), 50, 200, 2700),
+    "cluster": ((128, 8, 1, 2, False, 1, 3), 130, 200, 1400),
+    "large-cluster": ((16, 4, 1, 8, False, 2, 3), 13, 200, 4500),
+    "stream-alone": ((128, 8, 1, 1, True, 1, 4), 300, 1400, 8200),
+    "stream-then-whole": ((256, 8, 1, 1, True, 1, 4), 1100, 3500, 4200),
     "cublas": (None, 100, 200, 520),
 }
 
@@ -35,11 +36,13 @@ SCHEDULES = {
 @pytest.fixture
 def force(monkeypatch):
     def use(settings):
-        if isinstance(settings, ManyRows) and not card.card(0).hopper:
+        if settings and len(settings) > 4 and not card.card(0).hopper:
             pytest.skip("needs wgmma")
 
         def choose(rows, weight, gpu):
-            return FewRows.of(weight, *settings, 2, gpu.overlaps_launches) if isinstance(settings, tuple) else settings
+            if settings and len(settings) > 4:
+                return replace(ManyRows.of(weight, *settings[:-1]), stages=settings[-1])
+            return settings and FewRows.of(weight, *settings, 2, gpu.overlaps_launches)
 
         monkeypatch.setattr(config, "choose", choose)
         monkeypatch.setattr(dispatch, "_plans", {})
@@ -66,6 +69,20 @@ def test_each_schedule(force, name, form, full):
     assert_product(y, x, dense, **options)
     assert guarded.isnan().sum() == guarded.numel() - y.numel()
     assert all(torch.equal(ng.linear(x, w, **options), y) for _ in range(3))
+
+
+@pytest.mark.parametrize("name", ["persistent", "cluster", "stream-then-whole"])
+def test_tiles_that_overlap_add_a_residual_in_place_once(force, name):
+    settings, rows, n, k = SCHEDULES[name]
+    force(settings)
+    x, out = torch.ones(rows + 1, k, dtype=BF16, device="cuda"), torch.zeros(rows + 1, n, dtype=BF16, device="cuda")
+    assert (ng.linear(x, constant_weight(n, k, "cuda"), residual=out, out=out) == x.new_tensor(k)).all()
+
+
+def test_fp32_results_of_the_widest_tile():
+    w, dense = random_weight(4096, 4096, "cuda")
+    x = randn(1024, 4096, device="cuda").requires_grad_()
+    assert_product(ng.linear(x, w, activation="silu", gated=True), x, dense, activation="silu", gated=True)
 
 
 @pytest.mark.parametrize("rows", [3, 40, 100])

@@ -33,6 +33,14 @@ def test_scales_keep_their_precision(device, rows, dtype, scales):
     assert ((y - dense.T[:rows]).abs() <= 0.51 * info.eps * dense.T[:rows].abs() + 8 * info.eps * info.tiny).all()
 
 
+@BOTH_KERNELS
+def test_a_scale_too_small_for_fp16_is_applied_before_rounding(device, rows):
+    codes = torch.full((16, 1024), 255, dtype=torch.uint8, device=device)
+    w = ng.IntWeight.from_codes(codes, torch.full((16, 8), 1e-6, device=device), bits=8)
+    y = ng.linear(torch.ones(rows, 1024, dtype=FP16, device=device), w)
+    assert ((y.double() / (1024 * 127e-6) - 1).abs() <= 2**-10).all()
+
+
 EPILOGUES = [
     *({"bias": "vector", "activation": name} for name in ACTIVATIONS),
     {"bias": "matrix", "activation": "gelu", "residual": BF16, "combine": "mul", "post": "relu"},
@@ -224,6 +232,7 @@ def test_misaligned_views_after_an_aligned_call(device, rows):
     ("change", "message"),
     [
         ({"activation": "swish"}, "activation is 'swish'"),
+        ({"activation": ["relu"]}, r"activation is \['relu'\]"),
         ({"combine": "sub"}, "combine is 'sub'"),
         ({"post": "gelu"}, "post is 'gelu'"),
         ({"inputs": "fp8"}, "inputs is 'fp8'"),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from linear_oracle import assert_product, constant_weight, finish, randn, random_weight
+from torch.autograd import forward_ad
 
 import narrowgauge as ng
 
@@ -84,3 +85,28 @@ def test_registration_is_consistent(device):
         torch.ops.narrowgauge.linear, (x, None, None, *stored, None, False, "add", None, x.dtype)
     )
     assert set(outcomes.values()) == {"SUCCESS"}
+
+
+class Rectified(torch.nn.Module):
+    def __init__(self, w):
+        super().__init__()
+        self.w = w
+
+    def forward(self, x):
+        return ng.linear(x, self.w, activation="relu")
+
+
+def test_an_export_takes_any_batch_and_gives_no_wrong_gradient(device):
+    x = torch.ones(3, 128, dtype=torch.bfloat16, device=device)
+    model = Rectified(constant_weight(128, 128, device))
+    exported = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},)).module()
+    assert (exported(x[:2]) == 128).all()
+    with pytest.raises(RuntimeError, match="traced without gradients"):
+        exported(x.requires_grad_()).sum().backward()
+
+
+def test_vmap_works_and_forward_mode_raises(device):
+    w, x = constant_weight(128, 128, device), torch.ones(2, 3, 128, dtype=torch.bfloat16, device=device)
+    assert (torch.vmap(lambda rows: ng.linear(rows, w))(x) == 128).all()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        ng.linear(forward_ad.make_dual(x, x), w)

@@ -87,12 +87,15 @@ def _fma(values: gl.tensor, factor: gl.tensor, addend: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _scale(values: gl.tensor, scales: gl.tensor) -> gl.tensor:
-    """A scale that the operand's type cannot hold is applied in two parts, so that only the product is rounded."""
-    high = scales.to(values.dtype)
-    rest = gl.full_like(values, -0.0)
-    if scales.dtype != values.dtype:
-        rest = _fma(values, (scales.to(gl.float32) - high.to(gl.float32)).to(values.dtype), rest)
-    return _fma(values, high, rest)
+    """Only the product is rounded, even if the operand's type cannot hold the scale."""
+    if values.dtype == gl.float16 and scales.dtype != gl.float16:
+        return (values.to(gl.float32) * scales.to(gl.float32)).to(gl.float16)
+    else:
+        high = scales.to(values.dtype)
+        rest = gl.full_like(values, -0.0)
+        if scales.dtype != values.dtype:  # bf16 has the range for a second, smaller part, which is cheaper than fp32
+            rest = _fma(values, (scales.to(gl.float32) - high.to(gl.float32)).to(values.dtype), rest)
+        return _fma(values, high, rest)
 
 
 @gluon.jit

@@ -5,12 +5,12 @@ own, so that a kernel can hide their latency.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .activations import activate
+from .arguments import Target
 
 
 @dataclass(frozen=True)
@@ -23,34 +23,20 @@ class Finish:
     post: str | None
 
 
-class Target(NamedTuple):
-    """The epilogue's kernel arguments."""
-
-    out: Any
-    out_stride: Any
-    bias: Any
-    bias_stride: Any
-    residual: Any
-    residual_stride: Any
-    channel_scales: Any
-    half: Any  # rows in the weight's first half
-    height: Any
-
-
 @gluon.jit
 def _columns(
-    target: Target, feature: gl.tensor, HALF: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr
+    target: Target, corner: gl.tuple, HALF: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tuple:
-    columns = HALF * target.half + gl.multiple_of(feature, 8) + gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))
-    return columns, columns < (target.height if HALF else target.half)
+    features = gl.multiple_of(corner[2], 8) + gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))
+    columns = HALF * target.half + features
+    return columns, (columns < (target.height if HALF else target.half)) & (features // 8 >= corner[3] // 8)
 
 
 @gluon.jit
 def _cells(target: Target, corner: gl.tuple, HALF: gl.constexpr, SHAPE: gl.constexpr, IO: gl.constexpr) -> gl.tuple:
-    token, token_end, feature = corner
-    rows = token + gl.arange(0, SHAPE[0], gl.SliceLayout(1, IO))[:, None]
-    columns, real = _columns(target, feature, HALF, SHAPE[1], IO)
-    return rows.to(gl.int64), columns[None, :], (rows < token_end) & real[None, :]
+    rows = corner[0] + gl.arange(0, SHAPE[0], gl.SliceLayout(1, IO))[:, None]
+    columns, real = _columns(target, corner, HALF, SHAPE[1], IO)
+    return rows.to(gl.int64), columns[None, :], (rows < corner[1]) & real[None, :]
 
 
 @gluon.jit
@@ -58,7 +44,7 @@ def _fetch_half(
     target: Target, corner: gl.tuple, HALF: gl.constexpr, SHAPE: gl.constexpr, MATH: gl.constexpr, IO: gl.constexpr,
     FINISH: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    columns, real = _columns(target, corner[2], HALF, SHAPE[1], MATH)
+    columns, real = _columns(target, corner, HALF, SHAPE[1], MATH)
     rows, io_columns, mask = _cells(target, corner, HALF, SHAPE, IO)
     scale: gl.tuple = ()
     bias: gl.tuple = ()
@@ -78,7 +64,10 @@ def _fetch_half(
 def fetch_operands(
     target: Target, corner: gl.tuple, SHAPE: gl.constexpr, MATH: gl.constexpr, IO: gl.constexpr, FINISH: gl.constexpr
 ) -> gl.tuple:
-    """`corner` is (first token, end of the tokens, first feature). Sums will be in MATH; IO suits global memory."""
+    """Sums will be in the layout MATH, and IO suits global memory.
+
+    `corner` is the first token, the end of the tokens, the first feature, and the first feature to store.
+    """
     return (
         _fetch_half(target, corner, 0, SHAPE, MATH, IO, FINISH),
         _fetch_half(target, corner, 1, SHAPE, MATH, IO, FINISH),

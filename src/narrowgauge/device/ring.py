@@ -38,15 +38,13 @@ def advance(ring: gl.tuple, cursor: gl.tuple, STRIDE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def claim(ring: gl.tuple, cursor: gl.tuple, NBYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Wait until a stage is free, and return the barrier that copies of NBYTES into it must signal."""
+def claim(ring: gl.tuple, cursor: gl.tuple) -> gl.shared_memory_descriptor:
+    """Wait until a stage is free. Each loader then tells the barrier that this returns how many bytes to expect."""
     gl.inline_asm_elementwise(
         "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @!p bra.uni again; }",
         "=r,r,r", [ring[1] + 8 * cursor[0], cursor[1] ^ 1], gl.int32, False, 1,
     )  # fmt: skip
-    full = ring[0].index(cursor[0])
-    mbarrier.expect(full, NBYTES)
-    return full
+    return ring[0].index(cursor[0])
 
 
 @gluon.jit

@@ -4,19 +4,10 @@ If tiles are few, each block of a cluster takes an equal share of one tile. Othe
 of the first `shared_tiles` tiles are dealt out evenly (stream-K), and the other tiles go round whole.
 """
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-
-class Work(NamedTuple):
-    token_tiles: Any
-    weight_tiles: Any
-    band: Any  # token tiles that sweep the weight together, so that they stay in L2
-    steps: Any
-    shared_tiles: Any
-    lead: Any  # how many steps before its last load a block admits the next kernel
+from .arguments import Work
 
 
 @gluon.jit
@@ -64,8 +55,13 @@ def segment(work: Work, index: gl.tensor, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def place(work: Work, tile: gl.tensor) -> gl.tuple:
-    """(token tile, weight tile)."""
+def place(work: Work, tile: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """The tile's first token, the first strip that it loads, and the first that it stores.
+
+    TMA is several times slower past a tensor's edge. So tokens are spread evenly over their tiles, and the weight's
+    last tile steps back over strips that its neighbour stores.
+    """
     first = tile // (work.band * work.weight_tiles) * work.band
     height, within = gl.minimum(work.token_tiles - first, work.band), tile - first * work.weight_tiles
-    return first + within % height, within // height
+    own = within // height * S.strips
+    return (first + within % height) * work.tile_tokens, gl.minimum(own, work.last_strip), own

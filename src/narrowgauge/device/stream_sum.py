@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..runtime.compat import barrier
-from .schedule import Work, block_rank, first_shared_step
+from .arguments import Work
+from .schedule import block_rank, first_shared_step
 
 
 @gluon.jit

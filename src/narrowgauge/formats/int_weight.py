@@ -68,8 +68,9 @@ class IntWeight:
     @classmethod
     def cat(cls, weights: Sequence[IntWeight]) -> IntWeight:
         """Join weights along `out`, without requantising."""
-        if not weights:
-            raise ValueError("weights is empty; it must hold at least one IntWeight")
+        if not weights or not all(isinstance(weight, IntWeight) for weight in weights):
+            kinds = [type(weight).__name__ for weight in weights]
+            raise ValueError(f"weights holds {kinds}; it must hold at least one IntWeight, and nothing else")
         first = weights[0]
         for other in weights[1:]:
             _check_joinable(first, other)
@@ -160,7 +161,7 @@ class IntWeight:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         """Having this also turns off the fast paths of `nn.Transformer`, which read their layers' weights."""
         raise TypeError(
-            f"{func.__name__} was given an IntWeight; use narrowgauge.linear or dequantize(), "
+            f"{func.__name__} was given an IntWeight; use narrowgauge.linear, IntWeight.cat or dequantize(), "
             "or name the layer in `skip` if a model reads its weight directly"
         )
 
@@ -218,6 +219,9 @@ def _check_codes(
     group_index: torch.Tensor | None,
 ) -> None:
     check_scheme(bits, group_size)
+    for name, value in (("codes", codes), ("scales", scales), ("zeros", zeros), ("group_index", group_index)):
+        if not isinstance(value, torch.Tensor) and (value is not None or name in ("codes", "scales")):
+            raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
     check_weight_shape("codes", codes.shape)
     if codes.dtype != torch.uint8:
         raise ValueError(f"codes has dtype {codes.dtype}; it must be torch.uint8")

@@ -43,7 +43,7 @@ def linear(
         or (residual is not None and residual.requires_grad)
         or (out is not None and out.requires_grad)
     )
-    if not differentiable and not needs_dispatcher(x):
+    if not differentiable and not needs_dispatcher(x, bias, residual, out):
         return dispatch.run(x, w, bias, residual, out, (activation, gated, combine, post), x.dtype)
     epilogue = Epilogue(activation, gated, combine, post)
     check_linear(x, w, bias, residual, out, epilogue)

@@ -6,8 +6,6 @@ from ..formats.int_format import FLOATS
 from ..formats.int_weight import IntWeight
 from .epilogue import ACTIVATIONS, COMBINES, POSTS, Epilogue
 
-MAX_ROWS = 1 << 30
-
 
 def check_kinds(x: object, weight: object, bias: object, residual: object, out: object, inputs: str) -> None:
     """What must hold before the arguments can be described at all. This runs on every call."""
@@ -44,8 +42,6 @@ def check_linear(
     n, k = weight.form.out_features, weight.form.in_features
     if x.ndim == 0 or x.shape[-1] != k:
         raise ValueError(f"x has shape {tuple(x.shape)}; its last size must be the weight's {k} input features")
-    if x.numel() // k > MAX_ROWS:
-        raise ValueError(f"x has {x.numel() // k} rows; it must have at most {MAX_ROWS}")
     if epilogue.gated and n % 2:
         raise ValueError(f"w has {n} rows; with gated=True it must have an even number, gate rows then up rows")
 

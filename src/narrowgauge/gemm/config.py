@@ -1,6 +1,7 @@
 """Launch settings, as pure functions of the shapes and the card.
 
-Whatever is compiled in depends on the row count only through its bucket, the next power of two.
+Whatever is compiled in depends on the row count only through its bucket: the next power of two, and
+above 512 rows also the sizes half-way between those.
 """
 
 import math
@@ -10,6 +11,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from ..device.arguments import Work
 from ..formats.fragments import count_strips
 from ..runtime.card import Card
 
@@ -37,8 +39,8 @@ class Product(NamedTuple):
     def groups(self, columns: int) -> int:
         return max(columns // (self.group_size or columns), 1)
 
-    def strip_bytes(self, columns: int) -> int:
-        return 2 * columns * self.bits + 16 * (self.scale_bytes + self.zero_points) * self.groups(columns)
+    def strip_bytes(self) -> int:
+        return 2 * self.width * self.bits + 16 * (self.scale_bytes + self.zero_points) * self.groups(self.width)
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,25 @@ class ManyRows:
     cluster: int
     stream: bool  # whether the kernel can do stream-K
     residents: int
+    groups: int  # of scales in a stage
+    zero_groups: int  # of zeros, padded so that each stage starts on 128 bytes
+    weight_bytes: int  # in a stage
     stages: int = 0
+
+    @classmethod
+    def of(
+        cls, weight: Product, tokens: int, strips: int, teams: int, cluster: int, stream: bool, residents: int
+    ) -> "ManyRows":
+        settings = cls(tokens, strips, teams, cluster, stream, residents, 0, 0, 0)
+        groups = weight.groups(settings.step)
+        zero_groups = max(groups, 8 // strips) * weight.zero_points
+        weight_bytes = strips * (2 * settings.step * weight.bits + 16 * (groups * weight.scale_bytes + zero_groups))
+        return replace(settings, groups=groups, zero_groups=zero_groups, weight_bytes=weight_bytes)
+
+    @property
+    def height_step(self) -> int:
+        """A tile of x is loaded in one of a few heights, from over half of `tokens` up."""
+        return max(self.tokens // 16, 4)
 
     @property
     def step(self) -> int:
@@ -122,7 +142,8 @@ class ManyRows:
 
 
 def bucket(rows: int) -> int:
-    return min(1 << (rows - 1).bit_length(), LAST_BUCKET)
+    power = min(1 << (rows - 1).bit_length(), LAST_BUCKET)
+    return 3 * power // 4 if 512 < rows <= 3 * power // 4 else power
 
 
 def _ceil(a: int, b: int) -> int:
@@ -137,7 +158,8 @@ def choose(rows: int, weight: Product, card: Card) -> FewRows | ManyRows | None:
     # Every few-rows block reads all of x. At 16 rows that outweighs a cluster's exchange unless the weight is small.
     if rows <= 8 or (rows == 16 and weight.width <= 4096 and weight.strips <= 4 * card.processors):
         return _few_rows(rows, weight, card)
-    samples = (rows, rows, 3 * rows // 4, 5 * rows // 8)
+    span = rows // 2 if rows <= 512 else 1 << (rows - 1).bit_length() - 2
+    samples = (rows, rows, rows - span // 2, rows - 3 * span // 4)
     return min(
         _many_rows_options(rows, weight, card),
         key=lambda option: sum(_fastest(option, sample, weight, card)[0] for sample in samples),
@@ -158,7 +180,7 @@ def _few_rows(tokens: int, weight: Product, card: Card) -> FewRows:
     strips = _ceil(weight.strips, card.processors)
     if strips > 4:  # several waves, of blocks small enough to end evenly
         return replace(fitted(16 // weight.bits, weight.bits // 2, 4), window=2)
-    residents = 1 if strips * weight.strip_bytes(weight.width) > 1.5 * card.shared_bytes else 2
+    residents = 1 if strips * weight.strip_bytes() > 1.5 * card.shared_bytes else 2
     chosen = fitted(strips, 8, residents)
     deep_enough = chosen.residents == residents and chosen.stages >= min(3, _ceil(weight.width, 8 * FewRows.run))
     if not deep_enough or weight.width <= 1536 or (tokens == 16 and strips > 1):
@@ -182,17 +204,22 @@ def few_rows_grid(settings: FewRows, rows: int, weight: Product, card: Card) -> 
     return blocks, refills if refills and 2 * blocks <= card.processors * max(settings.residents, 2) else -1
 
 
+def shared_room(settings: ManyRows, card: Card) -> int:
+    """The most that Gluon may allocate, beside the static kilobyte of `device.ring`."""
+    return card.shared_bytes // settings.residents - RESERVED_BYTES - 1024
+
+
 def _many_rows_options(rows: int, weight: Product, card: Card) -> Iterator[ManyRows]:
     widest = min(rows, 256)
     for tokens, strips, teams, cluster, stream, residents in product(
         (widest, widest // 2, widest // 4), (8, 4), (1, 2), (1, 2, 4, 8), (False, True), (2, 1)
     ):
-        option = ManyRows(tokens, strips, teams, cluster, stream, residents)
+        option = ManyRows.of(weight, tokens, strips, teams, cluster, stream, residents)
         if not _suits(option, rows, weight, card):
             continue
         transposing = 0 if option.single_tile else 16 * strips * min(tokens, 64)
-        room = card.shared_bytes // residents - RESERVED_BYTES - transposing - 1400  # the last is for the barriers
-        stages = min(room // _stage_bytes(option, weight), 16) // teams * teams
+        room = shared_room(option, card) - transposing - 400  # the last is for the barriers
+        stages = min(room // (2 * tokens * option.step + option.weight_bytes), 16) // teams * teams
         if stages >= 3:
             yield replace(option, stages=stages)
 
@@ -213,10 +240,6 @@ def _suits(option: ManyRows, rows: int, weight: Product, card: Card) -> bool:
     return (
         tiles * option.cluster <= room * card.processors and enough_steps and not option.stream and rows < LAST_BUCKET
     )
-
-
-def _stage_bytes(settings: ManyRows, weight: Product) -> int:
-    return 2 * settings.tokens * settings.step + settings.strips * weight.strip_bytes(settings.step)
 
 
 def _tiles(settings: ManyRows, rows: int, weight: Product) -> int:
@@ -257,14 +280,24 @@ def _fastest(settings: ManyRows, rows: int, weight: Product, card: Card) -> tupl
     return min(whole, (_microseconds(settings, True, rows, weight, card), last_wave))
 
 
-def many_rows_grid(settings: ManyRows, rows: int, weight: Product, card: Card) -> tuple[int, tuple[int, ...]]:
-    """The clusters to launch, and the values of `schedule.Work`."""
+def many_rows_grid(settings: ManyRows, rows: int, weight: Product, card: Card) -> tuple[int, Work]:
+    """The clusters to launch, and their work."""
     tiles, shared_tiles = _tiles(settings, rows, weight), _fastest(settings, rows, weight, card)[1]
     slots = card.processors * settings.residents
     clusters = tiles if settings.single_tile else slots if shared_tiles else min(tiles, slots)
-    token_tiles = _ceil(rows, settings.tokens)
-    band, lead = 1024 // settings.tokens, min(settings.stages - 2, 10)
-    return clusters, (token_tiles, tiles // token_tiles, band, _ceil(weight.width, settings.step), shared_tiles, lead)
+    token_tiles, step = _ceil(rows, settings.tokens), settings.height_step
+    tile_tokens = _ceil(rows, token_tiles)
+    return clusters, Work(
+        token_tiles=token_tiles,
+        weight_tiles=tiles // token_tiles,
+        band=1024 // settings.tokens,
+        tile_tokens=tile_tokens,
+        loaded_tokens=max(step * _ceil(tile_tokens, step), settings.tokens // 2 + step),
+        last_strip=max(weight.strips - settings.strips, 0),
+        steps=_ceil(weight.width, settings.step),
+        shared_tiles=shared_tiles,
+        lead=min(settings.stages - 2, 10),
+    )
 
 
 def gradient_tokens(rows: int, weight: Product, card: Card) -> int:

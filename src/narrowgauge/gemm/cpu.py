@@ -27,7 +27,7 @@ def plan(
     form = weight.form
     shape = (*x.shape[:-1], form.out_features)
     # The packed products round to bf16, so anything that followed them would round twice.
-    plain = bias is None and residual is None and epilogue == Epilogue() and dtype is torch.bfloat16
+    plain = bias is None and residual is None and epilogue.affine and dtype is torch.bfloat16
     packed_product = plain and _has_packed_product(x, weight.packed, form)
 
     def run(x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional) -> torch.Tensor:

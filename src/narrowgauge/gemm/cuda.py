@@ -14,6 +14,7 @@ from . import config, launches
 from .epilogue import Epilogue
 
 Optional = torch.Tensor | None
+MAX_ROWS = 1 << 30
 
 
 class Plan:
@@ -32,6 +33,8 @@ class Plan:
         if x.dtype == torch.float32:
             raise ValueError("x has dtype torch.float32; on a GPU it must be torch.float16 or torch.bfloat16")
         form, rows = weight.form, x.shape[:-1].numel()
+        if rows > MAX_ROWS:
+            raise ValueError(f"x has {rows} rows; it must have at most {MAX_ROWS}")
         width = form.out_features // 2 if epilogue.gated else form.out_features
         self._device, self._dtype, self._shape = x.device.index, dtype, (*x.shape[:-1], width)
         self._dense = torch.empty(self._shape, device="meta").stride()
@@ -43,7 +46,7 @@ class Plan:
         x_stride = row_stride(x)
         self._copy_x = weight.columns is not None or form.width % 8 != 0 or not _aligned(x, x_stride)
         if self._copy_x or x_stride is None or x_stride < form.width:
-            self._copy_x, x_stride = True, form.width + -form.width % 8
+            self._copy_x, x_stride = True, _whole_vectors(form.width)
         # Operands whose rows have no single stride are copied. A copy's stride is its width.
         operands = (out, bias, residual)
         strides = [None if t is None else row_stride(t) for t in operands]
@@ -117,6 +120,11 @@ class Plan:
         return result if out is None or out is result else out.copy_(result)
 
 
+def _whole_vectors(width: int) -> int:
+    """Kernels move rows in vectors of 8 elements."""
+    return width + -width % 8
+
+
 def _aligned(tensor: torch.Tensor, stride: int | None) -> bool:
     return stride is not None and stride % 8 == 0 and tensor.data_ptr() % 16 == 0
 
@@ -152,7 +160,7 @@ def _through_cublas(
 def dequantize(weight: IntWeight, dtype: torch.dtype) -> torch.Tensor:
     """The stored columns, padded to a multiple of 8. The weight's device is the current one."""
     index, form = weight.device.index, weight.form
-    dense = torch.empty(form.out_features, form.width + -form.width % 8, dtype=dtype, device=weight.device)
+    dense = torch.empty(form.out_features, _whole_vectors(form.width), dtype=dtype, device=weight.device)
     source, _ = launches.describe(weight, dtype, cards.card(index))
     launches.launch_dequantize(source, cards.current_stream(index), weight.packed, dense)
     return dense
@@ -167,7 +175,7 @@ def input_gradient(upstream: torch.Tensor, weight: IntWeight) -> torch.Tensor:
             if height % 16 or upstream.data_ptr() % 16:
                 halves = F.pad(upstream, (0, height % 2)).unflatten(1, (2, half_height(height)))
                 upstream = F.pad(halves, (0, -halves.shape[2] % 8)).flatten(1)
-            stored = upstream.new_empty(rows, product.width + -product.width % 8)
+            stored = upstream.new_empty(rows, _whole_vectors(product.width))
             tokens, stream = config.gradient_tokens(rows, product, source.card), cards.current_stream(index)
             launches.launch_gradient(source, tokens, stream, weight.packed, upstream.contiguous(), stored)
         else:

@@ -38,7 +38,10 @@ def run(
         options,
         dtype,
     )
-    plan = _plans.get(key)
+    try:
+        plan = _plans[key]
+    except (KeyError, TypeError):  # an option that cannot be hashed is a wrong one
+        plan = None
     if plan is None:
         epilogue = Epilogue(*options)
         check_linear(x, weight, bias, residual, out, epilogue)

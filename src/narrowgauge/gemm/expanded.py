@@ -7,8 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from ..device.arguments import Matrix
 from ..device.decode import by_column, cut_words, decode, gain
-from ..device.matrix import Matrix
 from ..runtime.compat import async_load, barrier
 
 WARPS, STRIPS, COLUMNS = 8, gl.constexpr(4), gl.constexpr(128)

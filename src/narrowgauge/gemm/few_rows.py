@@ -12,9 +12,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ..device import warp_memory
+from ..device.arguments import Matrix, Target
 from ..device.decode import by_row, decode, gain
-from ..device.epilogue import Target, fetch_operands, finish
-from ..device.matrix import Matrix
+from ..device.epilogue import fetch_operands, finish
 from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.ptx import shared_base
 from ..device.registers import open_pairs, stack
@@ -169,7 +169,7 @@ def few_rows(
         warp_memory.commit()
     operands: gl.tuple = ()
     for strip in gl.static_range(S.strips):
-        operands += (fetch_operands(target, (token, token_end, (first + strip) * 8), [TOKENS, 8], OUT, OUT, FINISH),)
+        operands += (fetch_operands(target, (token, token_end, (first + strip) * 8, 0), [TOKENS, 8], OUT, OUT, FINISH),)
 
     sums = (gl.zeros([S.warps, 16, TOKENS], gl.float32, MMA),) * S.strips
     stage = 0
@@ -194,4 +194,4 @@ def few_rows(
     for strip in gl.static_range(S.strips):
         lower, upper = gl.split(gl.sum(shares[strip].load(TOTALS), 0) * gain(DTYPE))
         totals = gl.convert_layout(lower, OUT, assert_trivial=True), gl.convert_layout(upper, OUT, assert_trivial=True)
-        finish(totals, operands[strip], target, (token, token_end, (first + strip) * 8), OUT, FINISH)
+        finish(totals, operands[strip], target, (token, token_end, (first + strip) * 8, 0), OUT, FINISH)

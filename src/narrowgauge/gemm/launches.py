@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..device.arguments import Matrix, Target, Work
 from ..device.decode import Decoder
-from ..device.epilogue import Finish, Target
-from ..device.matrix import Matrix
-from ..device.schedule import Work
+from ..device.epilogue import Finish
 from ..formats.fragments import CHUNK_WORDS, STRIP_ROWS, chunk_columns
 from ..formats.int_format import Planes, count_groups
 from ..formats.int_weight import IntWeight
@@ -109,12 +108,11 @@ def launch_few_rows(
 @cache
 def many_rows_kernel(source: Source, sink: Sink, settings: config.ManyRows) -> Kernel:
     decoder, strips = source.decoder, settings.strips
-    groups = max(settings.step // (decoder.group_size or settings.step), 1)
     weight = [Tiles(torch.int32, (strips, settings.step * decoder.bits // 2))]
     if decoder.group_size is not None:
-        weight.append(Tiles(source.scales, (strips, 16 * groups)))
+        weight.append(Tiles(source.scales, (strips, 16 * settings.groups)))
     if decoder.zero_points:
-        weight.append(Tiles(torch.uint8, (strips, 16 * max(groups, 8 // strips))))  # a stage starts on 128 bytes
+        weight.append(Tiles(torch.uint8, (strips, 16 * settings.zero_groups)))
     x = Tiles(source.x, (settings.tokens, settings.step), swizzle=128)
     scratch = (pointer(torch.float32), pointer(torch.int64, 8), Scalar("i64"))
     return Kernel(
@@ -132,8 +130,11 @@ def launch_many_rows(
     source: Source, sink: Sink, settings: config.ManyRows, product: config.Product, rows: int, x_stride: int
 ) -> Launch:
     kernel = many_rows_kernel(source, sink, settings)
+    while kernel.shared_bytes > config.shared_room(settings, source.card):  # transposing fp32 takes more than planned
+        settings = replace(settings, stages=settings.stages - settings.teams)
+        kernel = many_rows_kernel(source, sink, settings)
     clusters, work = config.many_rows_grid(settings, rows, product, source.card)
-    scratch = Scratch(clusters, 16 * settings.strips * settings.tokens) if Work(*work).shared_tiles else None
+    scratch = Scratch(clusters, 16 * settings.strips * settings.tokens) if work.shared_tiles else None
     words, groups = _plane_sizes(product)
     tiled = (True, source.decoder.group_size is not None, source.decoder.zero_points)
 
@@ -143,7 +144,7 @@ def launch_many_rows(
         return sum((kernel.tensor_map(index, address, *size) for index, (address, size) in enumerate(matrices, 1)), ())
 
     def launch(stream: int, x: int, planes: tuple[int, int, int], target: tuple[int, ...]) -> None:
-        x_map = kernel.tensor_map(0, x, x_stride, rows, product.width)
+        x_map = kernel.tensor_map(0, x, x_stride, rows, product.width, work.loaded_tokens)
         _held, shared = (None, (0, 0, 0)) if scratch is None else scratch.allocate(source.device)
         kernel(clusters, stream, *x_map, *weight_maps(planes), *work, *shared, *target)
 

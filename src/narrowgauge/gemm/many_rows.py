@@ -7,21 +7,17 @@ decodes one run of columns while the tensor cores work on the one before. With t
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..device import cluster_sum, stream_sum
+from ..device.arguments import Target, Work
 from ..device.decode import by_column, cut_words, decode, gain
-from ..device.epilogue import Target, fetch_operands, finish, split_halves
+from ..device.epilogue import fetch_operands, finish, split_halves
 from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.registers import cut
 from ..device.ring import advance, await_stage, claim, first_cursor, make_ring, release
-from ..device.schedule import Work, count_segments, place, segment
+from ..device.schedule import count_segments, place, segment
 from ..runtime.compat import tma_load
-
-
-@gluon.constexpr_function
-def _nbytes(shape: list[int], dtype: gl.dtype) -> int:
-    return shape[0] * shape[1] * dtype.primitive_bitwidth // 8
 
 
 @gluon.jit
@@ -33,19 +29,16 @@ def _load_inputs(
     segments = count_segments(work, S)
     for index in range(segments):
         tile, first, end = segment(work, index, S)
-        token = place(work, tile)[0] * S.tokens
+        token = place(work, tile, S)[0]
         for step in range(first, end):
             if (index == segments - 1) & (step == gl.maximum(first, end - work.lead)):
                 admit_next_kernel(True)
-            full = claim(ring, cursor, _nbytes(x.block_shape, x.dtype))
+            full = claim(ring, cursor)
+            for height in gl.static_range(S.tokens, S.tokens // 2, -S.height_step):  # Gluon wants a constant
+                mbarrier.expect(full, 2 * height * S.step, pred=work.loaded_tokens == height)
             tma_load(x, [token, step * S.step], full, stages.index(cursor[0]))
             cursor = advance(ring, cursor, 1)
     cluster_sum.stand_by(S)
-
-
-@gluon.constexpr_function
-def _stage_bytes(types: gl.tuple) -> int:
-    return sum(_nbytes(t.block_type.shape, t.block_type.element_ty) for t in types.types)
 
 
 @gluon.jit
@@ -55,9 +48,10 @@ def _load_weights(
     cursor = first_cursor(0)
     for index in range(count_segments(work, S)):
         tile, first, end = segment(work, index, S)
-        strip = place(work, tile)[1] * S.strips
+        strip = place(work, tile, S)[1]
         for step in range(first, end):
-            full = claim(ring, cursor, _stage_bytes(planes.type))
+            full = claim(ring, cursor)
+            mbarrier.expect(full, S.weight_bytes)
             tma_load(planes[0], [strip, step * planes[0].block_shape[1]], full, stages[0].index(cursor[0]))
             group = 0 if DECODER.group_size is None else step * S.step // DECODER.group_size
             for plane in gl.static_range(1, len(planes)):
@@ -140,7 +134,7 @@ def _finish_tile(sums: gl.tensor, target: Target, corner: gl.tuple, FINISH: gl.c
     for index in gl.static_range(SLICES):
         here, current = corner, operands
         if index + 1 < SLICES:
-            corner = (corner[0] + SHAPE[0], corner[1], corner[2])
+            corner = (corner[0] + SHAPE[0], corner[1], corner[2], corner[3])
             operands = fetch_operands(target, corner, SHAPE, MATH, IO, FINISH)
         finish(split_halves(slices[index], MATH), current, target, here, IO, FINISH)
 
@@ -153,7 +147,7 @@ def _finish_share(
     SHAPE: gl.constexpr = [S.tokens // (S.cluster * S.teams), 8 * S.strips]
     IO: gl.constexpr = _rows_layout(SHAPE[1], 2, S.strips)
     first = (gl.program_id(0) % S.cluster * S.teams + TEAM) * SHAPE[0]
-    corner = (corner[0] + first, corner[1], corner[2])
+    corner = (corner[0] + first, corner[1], corner[2], corner[3])
     operands = fetch_operands(target, corner, SHAPE, IO, IO, FINISH)
     cluster_sum.publish(split_halves(sums, _halves_layout(S.strips)), TEAM, S)
     tokens = first + gl.arange(0, SHAPE[0], gl.SliceLayout(1, IO))
@@ -176,8 +170,8 @@ def _multiply(
     cursor = first_cursor(TEAM)
     for index in range(count_segments(work, S)):
         tile, first, end = segment(work, index, S)
-        token_tile, weight_tile = place(work, tile)
-        corner = (token_tile * S.tokens, tokens, weight_tile * (8 * S.strips))
+        token, strip, own_strip = place(work, tile, S)
+        corner = (token, gl.minimum(token + work.tile_tokens, tokens), 8 * strip, 8 * own_strip)
         await_previous_kernel(True)
         sums, cursor = _multiply_segment(inputs, planes, ring, cursor, gl.cdiv(end - first - TEAM, S.teams), DECODER, S)
         if S.single_tile:

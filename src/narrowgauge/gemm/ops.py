@@ -66,11 +66,13 @@ def _(upstream: torch.Tensor, *arguments: Any) -> torch.Tensor:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     x, bias, _, *planes, ctx.form = inputs[:8]
     ctx.dtype, ctx.bias_shape = x.dtype, None if bias is None else bias.shape
+    ctx.affine = Epilogue(*inputs[8:12]).affine
     ctx.save_for_backward(*planes)
 
 
 def _backward(ctx: Any, upstream: torch.Tensor) -> tuple[Optional, ...]:
-    """Right for an affine epilogue, which is all that `linear` below lets autograd see."""
+    if not ctx.affine:  # `linear` below keeps these from autograd, unless it ran while no gradient was wanted
+        raise RuntimeError("linear was traced without gradients, so its activation is fused; trace it with them")
     for_x, for_bias, for_residual = ctx.needs_input_grad[:3]
     return (
         _input_gradient(upstream.to(ctx.dtype), *ctx.saved_tensors, ctx.form) if for_x else None,

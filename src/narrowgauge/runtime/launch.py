@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -107,9 +106,7 @@ class Kernel:
             for path, leaf in _leaves(types)
             if isinstance(leaf, Scalar) and leaf.multiple > 1
         }
-        source = (GluonASTSource if function.is_gluon() else ASTSource)(
-            function, signature, dict(zip(names[len(types) :], constants, strict=True)), multiples
-        )
+        source = GluonASTSource(function, signature, dict(zip(names[len(types) :], constants, strict=True)), multiples)
         options = {
             "num_warps": warps,
             "enable_fp_fusion": True,
@@ -124,10 +121,14 @@ class Kernel:
         # A tensor map depends on nothing but these numbers, and the allocator hands out the same addresses again.
         self.tensor_map = lru_cache(maxsize=1024)(self._tensor_map)
 
-    def _tensor_map(self, index: int, address: int, stride: int, height: int, width: int) -> tuple[Any, ...]:
-        """The arguments for the kernel's `index`th `Tiles`."""
+    def _tensor_map(
+        self, index: int, address: int, stride: int, height: int, width: int, tile_height: int | None = None
+    ) -> tuple[Any, ...]:
+        """The arguments for the kernel's `index`th `Tiles`. With a `tile_height`, a load fills only that many rows."""
         tiles = [leaf for leaf in self._types if isinstance(leaf, Tiles)][index]
         metadata = self.compiled.metadata.tensordesc_meta[index]
+        if tile_height is not None:
+            metadata = metadata | {"block_size": [tile_height, metadata["block_size"][1]]}
         torch.cuda.is_current_stream_capturing()  # encoding needs a context, and this gives a new thread one
         return encode_tensor_map(tiles.describe(address, stride, height, width), metadata)
 
