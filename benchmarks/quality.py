@@ -20,9 +20,8 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Ins
 WINDOWS, WINDOW_TOKENS = 4, 1024
 
 
-def text_windows(name):
-    """Evenly spaced runs of Python's own documentation."""
-    text = "\n".join(topics[key] for key in sorted(topics))
+def text_windows(name, text):
+    """Evenly spaced runs of the text."""
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
     return [part[:, :WINDOW_TOKENS] for part in tokens.chunk(WINDOWS, 1)]
 
@@ -36,9 +35,10 @@ def round_to_nearest(weight, like, divisor):
 
 
 @torch.no_grad()
-def measure(name, device):
+def measure(name, text, widths, device):
     model = ng.load(name, dtype=torch.float32, device=device)
-    windows = [window.to(device) for window in text_windows(name)]
+    windows = [window.to(device) for window in text_windows(name, text)]
+    tokens = sum(window.numel() for window in windows)
     original = {key: value.clone() for key, value in model.state_dict().items()}
     truth = [model(window).logits.log_softmax(-1) for window in windows]
 
@@ -49,9 +49,9 @@ def measure(name, device):
             F.kl_div(model(window).logits.log_softmax(-1), expected, log_target=True, reduction="sum").item()
             for window, expected in zip(windows, truth, strict=True)
         ]
-        return sum(sums) / (WINDOWS * WINDOW_TOKENS)
+        return sum(sums) / tokens
 
-    for bits in (8, 4):
+    for bits in widths:
         quantized = ng.load(name, device=device)
         start = time.perf_counter()
         ng.quantize_model(quantized, weights=f"int{bits}")
@@ -66,26 +66,41 @@ def measure(name, device):
             kl[f"amax/{divisor}"] = divergence(
                 (key, round_to_nearest(original[key], ours[key], divisor)) for key in ours
             )
-        yield {"model": name, "weights": f"int{bits}", "quantize_seconds": round(seconds, 1), "mean_kl": kl}
+        yield {
+            "model": name,
+            "weights": f"int{bits}",
+            "tokens": tokens,
+            "quantize_seconds": round(seconds, 1),
+            "mean_kl": kl,
+        }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--bits", type=int, nargs="+", choices=(8, 4), default=(8, 4))
+    parser.add_argument("--text", type=Path, help="a file to use in place of Python's own documentation")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "quality.json")
     args = parser.parse_args()
+    text = args.text.read_text() if args.text else "\n".join(topics[key] for key in sorted(topics))
     rows = []
     for name in MODELS:
-        for row in measure(name, args.device):
+        for row in measure(name, text, args.bits, args.device):
             print(row, flush=True)
             rows.append(row)
-    # The text changes with Python's version.
+    # The default text changes with Python's version.
     versions = {
         "python": platform.python_version(),
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
-    results = {"device": args.device, "versions": versions, "tokens": WINDOWS * WINDOW_TOKENS, "rows": rows}
+    results = {
+        "device": args.device,
+        "threads": torch.get_num_threads(),
+        "versions": versions,
+        "text": args.text.name if args.text else "pydoc_data.topics",
+        "rows": rows,
+    }
     args.output.write_text(json.dumps(results, indent=2) + "\n")
 
 

@@ -28,7 +28,7 @@ def grouped(values, size):
 
 
 def round_to_nearest_errors(weight, bits, group_size, symmetric):
-    """Each group's squared error under the best of the usual rules, with scales in the weight's dtype."""
+    """Each group's squared error under each of the usual rules, with scales in the weight's dtype."""
     groups, top = grouped(weight, group_size), 2**bits - 1
     low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
     steps = [high.maximum(-low) / d for d in (top // 2, top / 2, top // 2 + 1)] if symmetric else [(high - low) / top]
@@ -37,20 +37,42 @@ def round_to_nearest_errors(weight, bits, group_size, symmetric):
         scale = step.to(weight.dtype).double()
         zero = 2 ** (bits - 1) if symmetric else (-low / scale).round().clamp(0, top)
         errors.append(((((groups / scale).round() + zero).clamp(0, top) - zero) * scale - groups).square().sum(-1))
-    return torch.stack(errors).amin(0)
+    return torch.stack(errors)
 
 
 @schemes
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_no_group_is_worse_than_round_to_nearest(device, scheme, dtype):
+def test_error_is_no_worse_than_round_to_nearest(device, scheme, dtype):
     weight = heavy_tailed(200, 300).to(device, dtype)
     result = ng.quantize_weight(weight, **scheme)
     assert (result.shape, result.device, result.dtype) == (weight.shape, weight.device, dtype)
     assert (result.bits, result.group_size, result.symmetric) == tuple(scheme.values())
     ours = grouped(result.dequantize().double() - weight.double(), scheme["group_size"]).square().sum(-1)
     theirs = round_to_nearest_errors(weight, **scheme)
-    assert (ours <= theirs * 1.001).all()  # the search adds in fp32
-    assert ours.sum() < theirs.sum()
+    if (scheme["bits"], scheme["group_size"]) == (8, None):  # the rows share one allowance
+        assert ours.sum() <= theirs.sum((1, 2)).min()
+    else:
+        assert (ours <= theirs.amin(0) * 1.001).all()  # the search adds in fp32
+        assert ours.sum() < theirs.amin(0).sum()
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("rows", [1, 3, 500])
+def test_int8_rows_of_any_size_stay_within_their_shared_allowance(device, rows, symmetric):
+    weight = heavy_tailed(rows, 2000) * torch.logspace(0, -3, rows)[:, None]
+    weight[:, 7] /= 8
+    weight[0, 7] = 30
+    weight = weight.to(device, torch.bfloat16)
+    decoded = ng.quantize_weight(weight, bits=8, group_size=None, symmetric=symmetric).dequantize()
+    theirs = round_to_nearest_errors(weight, 8, None, symmetric).sum((1, 2)).min()
+    assert (decoded.double() - weight.double()).square().sum().item() <= theirs * 1.001
+
+
+def test_an_int8_column_that_holds_an_outlier_gets_the_least_error(device):
+    weight = torch.randn(2000, 1024, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
+    weight[0, 5] = 30
+    errors = (ng.quantize_weight(weight, bits=8, group_size=None).dequantize() - weight)[1:].square().mean(0)
+    assert errors[5] < 0.6 * errors.median()
 
 
 @schemes
@@ -102,14 +124,16 @@ def test_tiny_and_huge_weights(device, scheme, dtype):
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
-def test_experts_strides_and_slabs_change_nothing(device, symmetric, monkeypatch):
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (8, None)])
+def test_experts_strides_and_slabs_change_nothing(device, bits, group_size, symmetric, monkeypatch):
+    scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
     # Whole numbers, whose squares add to the same sum in any order.
     weight = heavy_tailed(3, 70, 9).mul(16).round().to(device).mT.requires_grad_()
     before = weight.detach().clone()
-    apart = [ng.quantize_weight(w.contiguous(), group_size=32, symmetric=symmetric).dequantize() for w in weight]
+    apart = [ng.quantize_weight(w.contiguous(), **scheme).dequantize() for w in weight]
     monkeypatch.setattr(weights, "CPU_SLAB", 150)
     monkeypatch.setattr(weights, "GPU_SLAB", 150)
-    together = ng.quantize_weight(weight, group_size=32, symmetric=symmetric).dequantize()
+    together = ng.quantize_weight(weight, **scheme).dequantize()
     assert torch.equal(together, torch.stack(apart))
     assert not together.requires_grad
     assert torch.equal(weight, before)

@@ -3,8 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-LOG2_E = gl.constexpr(1.4426950408889634)
-
 
 @gluon.jit
 def _logistic(exponent: gl.tensor) -> gl.tensor:
@@ -26,6 +24,8 @@ def _normal_cdf(z: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def activate(z: gl.tensor, NAME: gl.constexpr) -> gl.tensor:
+    # Not a global: those make Triton's cache key depend on which kernel was compiled first.
+    LOG2_E: gl.constexpr = 1.4426950408889634
     if NAME == "relu":
         z = gl.where(z < 0.0, 0.0, z)
     elif NAME == "silu":

@@ -40,6 +40,12 @@ def stack(parts: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def join_columns(parts: gl.tuple) -> gl.tensor:
+    """The reverse of cutting a matrix along its columns."""
+    return stack(parts).permute(0, 2, 1).reshape([parts[0].shape[0], len(parts) * parts[0].shape[1]])
+
+
+@gluon.jit
 def open_pairs(doubled: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """16-bit values from words that each stand twice, in neighbouring registers."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [doubled], DTYPE.value, True, 2)

@@ -114,6 +114,11 @@ class ManyRows:
         return replace(settings, groups=groups, zero_groups=zero_groups, weight_bytes=weight_bytes)
 
     @property
+    def narrow_tokens(self) -> int:
+        """Tiles with no more than this many tokens do less multiplying. Smaller ones are bound by decoding."""
+        return 3 * self.tokens // 4 if self.tokens >= 128 else self.tokens
+
+    @property
     def height_step(self) -> int:
         """A tile of x is loaded in one of a few heights, from over half of `tokens` up."""
         return max(self.tokens // 16, 4)
@@ -250,18 +255,20 @@ def _soft_max(*times: float) -> float:
     return sum(time**4 for time in times) ** 0.25
 
 
-def _microseconds(settings: ManyRows, stream: bool, rows: int, weight: Product, card: Card) -> float:
+def _microseconds(settings: ManyRows, stream: bool, token_tiles: int, rows: int, weight: Product, card: Card) -> float:
     """A model of the kernel's time. Its constants are fitted to an H100, and serve only to rank settings."""
-    blocks = _tiles(settings, rows, weight) * settings.cluster
+    blocks = token_tiles * _ceil(weight.strips, settings.strips) * settings.cluster
+    narrow = settings.narrow_tokens < settings.tokens and rows <= token_tiles * settings.narrow_tokens
+    tokens = 0.8 * settings.tokens if narrow else settings.tokens  # it takes two instructions
     waves: float = _ceil(blocks, card.processors)
     if stream:  # idle processors were not all waste: they left power for the others
         waves -= 0.75 * (waves - blocks / card.processors)
     together = settings.residents if blocks > card.processors else 1
     per_128_columns = _soft_max(
-        settings.strips / 4 * math.hypot(0.12, 0.0023 * settings.tokens),  # decoding and multiplying
+        settings.strips / 4 * math.hypot(0.12, 0.0023 * tokens),  # decoding and multiplying
         0.19 / (settings.teams * together),  # one team's latency
         0.86 / ((settings.stages * settings.step / 128 - 1) * together),  # memory latency, over the stages in flight
-        6.6e-6 * 256 * (settings.tokens + settings.strips * weight.bits),  # filling a stage from L2
+        6.6e-6 * 256 * (tokens + settings.strips * weight.bits),  # filling a stage from L2
     )
     multiplying = waves * _ceil(weight.width, 128) / settings.cluster * per_128_columns
     reading = 0.31e-6 * weight.height * weight.width * weight.bits / 8
@@ -271,21 +278,24 @@ def _microseconds(settings: ManyRows, stream: bool, rows: int, weight: Product, 
     return starting + _soft_max(multiplying, reading) + summing + math.ceil(waves) * (0.76 + 0.23 * area)
 
 
-def _fastest(settings: ManyRows, rows: int, weight: Product, card: Card) -> tuple[float, int]:
-    """The time, and how many tiles to share out by stream-K."""
-    whole = _microseconds(settings, False, rows, weight, card), 0
-    last_wave = _tiles(settings, rows, weight) % card.processors
-    if not settings.stream or last_wave * _ceil(weight.width, settings.step) < card.processors:
-        return whole  # stream-K needs a step for every block
-    return min(whole, (_microseconds(settings, True, rows, weight, card), last_wave))
+def _fastest(settings: ManyRows, rows: int, weight: Product, card: Card) -> tuple[float, int, int]:
+    """The time, how many tiles to cut the tokens into, and how many tiles to share out by stream-K."""
+    ways = []
+    for tokens in {settings.tokens, settings.tokens if settings.single_tile else settings.narrow_tokens}:
+        token_tiles = _ceil(rows, tokens)
+        ways.append((_microseconds(settings, False, token_tiles, rows, weight, card), token_tiles, 0))
+        last_wave = token_tiles * _ceil(weight.strips, settings.strips) % card.processors
+        if settings.stream and last_wave * _ceil(weight.width, settings.step) >= card.processors:  # a step for each
+            ways.append((_microseconds(settings, True, token_tiles, rows, weight, card), token_tiles, last_wave))
+    return min(ways)
 
 
 def many_rows_grid(settings: ManyRows, rows: int, weight: Product, card: Card) -> tuple[int, Work]:
     """The clusters to launch, and their work."""
-    tiles, shared_tiles = _tiles(settings, rows, weight), _fastest(settings, rows, weight, card)[1]
-    slots = card.processors * settings.residents
+    _, token_tiles, shared_tiles = _fastest(settings, rows, weight, card)
+    tiles, slots = token_tiles * _ceil(weight.strips, settings.strips), card.processors * settings.residents
     clusters = tiles if settings.single_tile else slots if shared_tiles else min(tiles, slots)
-    token_tiles, step = _ceil(rows, settings.tokens), settings.height_step
+    step = settings.height_step
     tile_tokens = _ceil(rows, token_tiles)
     return clusters, Work(
         token_tiles=token_tiles,

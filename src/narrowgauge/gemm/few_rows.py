@@ -42,7 +42,7 @@ def _copy(
     matrix: Matrix, first: gl.tensor, step: gl.tensor, stage: gl.tensor, OFFSET: gl.constexpr, ROWS: gl.constexpr,
     LENGTH: gl.constexpr, ALONG_K: gl.constexpr, SWIZZLE: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """LENGTH elements of ROWS rows. Past the width come zeros, and past the height the last row again."""
+    """LENGTH elements of ROWS rows. Past the width come zeros. Rows past the height are left: their sums are unused."""
     VECTOR: gl.constexpr = 128 // matrix.start.dtype.element_ty.primitive_bitwidth
     PER_ROW: gl.constexpr = LENGTH // VECTOR
     PER_WARP: gl.constexpr = LENGTH if ALONG_K else 0
@@ -50,10 +50,11 @@ def _copy(
     before = step * (S.warps * PER_WARP)
     for start in gl.static_range(0, ROWS * PER_ROW, 32):
         row, vector = start // PER_ROW + lane // PER_ROW, start % PER_ROW + lane % PER_ROW
-        source = matrix.start + gl.minimum(first + row, matrix.height - 1) * matrix.stride
+        source = matrix.start + (first + row) * matrix.stride
+        active = row < gl.minimum(matrix.height - first, ROWS)
         within = warp * PER_WARP + vector * VECTOR
         destination = _address(stage, warp, S) + OFFSET + (row * PER_ROW + (vector ^ row % SWIZZLE)) * 16
-        warp_memory.copy(destination, source + within + before, within < matrix.width - before, row < ROWS)
+        warp_memory.copy(destination, source + within + before, within < matrix.width - before, active)
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from ..device.arguments import Target, Work
 from ..device.decode import by_column, cut_words, decode, gain
 from ..device.epilogue import fetch_operands, finish, split_halves
 from ..device.overlap import admit_next_kernel, await_previous_kernel
-from ..device.registers import cut
+from ..device.registers import cut, join_columns
 from ..device.ring import advance, await_stage, claim, first_cursor, make_ring, release
 from ..device.schedule import count_segments, place, segment
 from ..runtime.compat import tma_load
@@ -74,19 +74,35 @@ def _read_groups(
     return runs
 
 
+@gluon.constexpr_function
+def _mma(strips: int, tokens: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [strips, 1], [16, tokens, 16])
+
+
+@gluon.jit
+def _amplify(sums: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Opaque, or the narrow and the wide loop would share accumulators, and ptxas would serialise both."""
+    factor = gl.full_like(sums, gain(DTYPE))
+    return gl.inline_asm_elementwise("mul.f32 $0, $1, $2;", "=f,f,f", [sums, factor], gl.float32, False, 1)
+
+
 @gluon.jit
 def _multiply_segment(
     inputs: gl.shared_memory_descriptor, planes: gl.tuple, ring: gl.tuple, cursor: gl.tuple, steps: gl.tensor,
-    DECODER: gl.constexpr, S: gl.constexpr,
+    NARROW: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
+    """A NARROW tile skips its last quarter. Gluon's shapes are powers of two, so that takes two products."""
     ROWS: gl.constexpr = 16 * S.strips
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [S.strips, 1], [16, S.tokens, 16])
-    A: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
+    FIRST: gl.constexpr = S.tokens // 2 if NARROW else S.tokens
+    REST: gl.constexpr = S.tokens // 4
+    A: gl.constexpr = gl.DotOperandLayout(0, _mma(S.strips, FIRST), 2)
     WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [S.strips, 1], [1, 0])
     # A run may stay in flight only while another run's registers are written.
     LAG: gl.constexpr = 1 if S.run < S.step else 0
-    sums = hopper.warpgroup_mma_init(gl.zeros([ROWS, S.tokens], gl.float32, MMA))
-    for step in range(steps):
+    first = hopper.warpgroup_mma_init(gl.zeros([ROWS, FIRST], gl.float32, _mma(S.strips, FIRST)))
+    if NARROW:
+        rest = hopper.warpgroup_mma_init(gl.zeros([ROWS, REST], gl.float32, _mma(S.strips, REST)))
+    for step in range(gl.maximum(steps, 1)):  # a path around the loop makes ptxas serialise the wgmmas
         await_stage(ring, cursor)
         stage = cursor[0]
         words = cut_words(planes[0].index(stage).load(WORDS), S.step // S.run)
@@ -98,16 +114,30 @@ def _multiply_segment(
             zero = (zeros[run],) if DECODER.zero_points else ()
             scale = () if DECODER.group_size is None else (scales[run],)
             a = decode(words[run], zero, scale, [ROWS, S.run], A, inputs.dtype, DECODER)
-            b = inputs.index(stage).slice(run * S.run, S.run, 1).permute((1, 0))
-            sums = hopper.warpgroup_mma(a, b, sums, is_async=True)
-            sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(LAG, (sums,)))
+            b = inputs.index(stage).slice(run * S.run, S.run, 1)
+            if NARROW:
+                first = hopper.warpgroup_mma(a, b.slice(0, FIRST).permute((1, 0)), first, is_async=True)
+                a = gl.convert_layout(a, gl.DotOperandLayout(0, _mma(S.strips, REST), 2), assert_trivial=True)
+                rest = hopper.warpgroup_mma(a, b.slice(FIRST, REST).permute((1, 0)), rest, is_async=True)
+                both = hopper.warpgroup_mma_wait(2 * LAG, (first, rest))
+                first, rest = hopper.warpgroup_mma_init(both[0]), hopper.warpgroup_mma_init(both[1])
+            else:
+                first = hopper.warpgroup_mma(a, b.permute((1, 0)), first, is_async=True)
+                first = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(LAG, (first,)))
             if run == 0:  # the previous step's products are done
                 release(ring, cursor, LAG * S.teams, step >= LAG)
         cursor = advance(ring, cursor, S.teams)
-    sums = hopper.warpgroup_mma_wait(0, (sums,))
+    if NARROW:
+        done = hopper.warpgroup_mma_wait(0, (first, rest))
+        quarters = cut(_amplify(done[0], inputs.dtype), 2, 1)
+        third = gl.convert_layout(_amplify(done[1], inputs.dtype), quarters[0].type.layout, assert_trivial=True)
+        whole = join_columns(quarters + (third, gl.zeros_like(third)))
+        sums = gl.convert_layout(whole, _mma(S.strips, S.tokens), assert_trivial=True)
+    else:
+        sums = _amplify(hopper.warpgroup_mma_wait(0, (first,)), inputs.dtype)
     if LAG:
-        release(ring, cursor, S.teams, steps > 0)
-    return sums * gain(inputs.dtype), cursor
+        release(ring, cursor, S.teams, True)
+    return sums, cursor
 
 
 @gluon.constexpr_function
@@ -173,7 +203,11 @@ def _multiply(
         token, strip, own_strip = place(work, tile, S)
         corner = (token, gl.minimum(token + work.tile_tokens, tokens), 8 * strip, 8 * own_strip)
         await_previous_kernel(True)
-        sums, cursor = _multiply_segment(inputs, planes, ring, cursor, gl.cdiv(end - first - TEAM, S.teams), DECODER, S)
+        steps = gl.cdiv(end - first - TEAM, S.teams)
+        if S.narrow_tokens < S.tokens and work.tile_tokens <= S.narrow_tokens:
+            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, True, DECODER, S)
+        else:
+            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, False, DECODER, S)
         if S.single_tile:
             _finish_share(sums, target, corner, TEAM, FINISH, S)
         elif not S.stream:

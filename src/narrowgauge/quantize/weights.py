@@ -1,11 +1,12 @@
 """`quantize_weight`: round a weight to int4 or int8, searching each group for its best scale."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ..formats.int_format import FLOATS, IntFormat, Planes, check_scheme, check_weight_shape
+from ..formats.int_format import FLOATS, IntFormat, check_scheme, check_weight_shape
 from ..formats.int_weight import IntWeight
 
 # Elements worked on at once: enough to hide launch costs on a GPU, few enough to stay in a CPU's cache.
@@ -16,8 +17,25 @@ GPU_SLAB = 1 << 24
 # clipping would lower the error of the weights but raise that of the model, whose largest weights matter most.
 ZOOMS = {
     4: tuple(percent / 100 for percent in range(86, 110, 2)),
-    8: tuple(permille / 1000 for permille in range(960, 1020, 5)),
+    8: tuple(permille / 1000 for permille in range(944, 1025, 7)),
 }
+
+# What a unit of plain squared error may cost, in units of emphasised error, where rows share one allowance.
+PRICES = tuple(2.0**power for power in range(4, -8, -1))
+
+
+class Search(NamedTuple):
+    """Stacks of `[rows, groups, 1]`, with squared errors in units of the square of each group's `size`."""
+
+    scales: torch.Tensor
+    zeros: torch.Tensor
+    even: torch.Tensor
+    emphasised: torch.Tensor
+    round_to_nearest: torch.Tensor  # the part of `even` that belongs to its forms
+    size: torch.Tensor  # its largest magnitude
+
+    def pick(self, best: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.scales.gather(0, best)[0], self.zeros.gather(0, best)[0]
 
 
 def quantize_weight(
@@ -26,7 +44,7 @@ def quantize_weight(
     """Quantise an `[out, in]` or `[experts, out, in]` weight on its own device. `group_size=None` is per channel.
 
     Scales have the weight's dtype, and symmetric ones may be negative. No group has a larger squared error than
-    round-to-nearest would give it.
+    round-to-nearest would give it, except that for int8 per channel this holds for each matrix and not for each row.
     """
     check_scheme(bits, group_size)
     if type(symmetric) is not bool:
@@ -42,9 +60,17 @@ def quantize_weight(
         for matrix, *planes in zip(
             *(t if t.ndim == 3 else [t] for t in (weight.detach(), codes, scales, zeros)), strict=True
         ):
-            emphasis = _column_emphasis(matrix.split(height))
-            for start in range(0, rows, height):
-                results = _quantize_slab(matrix[start : start + height], emphasis, form, symmetric)
+            slabs = matrix.split(height)
+            emphasis = _grouped(_column_emphasis(slabs), form)
+            searches = (_search(slab, emphasis, form, symmetric) for slab in slabs)
+            choices: Iterable[Sequence[torch.Tensor]]
+            if bits == 8 and group_size is None:
+                choices = zip(*(part.split(height) for part in _choose_together(searches)), strict=True)
+            else:
+                choices = map(_choose_apart, searches)
+            for start, slab, (scale, zero) in zip(range(0, rows, height), slabs, choices, strict=True):
+                rounded = _levels(_grouped(slab, form) / scale, zero, form, symmetric).add_(zero)
+                results = rounded.flatten(-2)[:, :width], scale[..., 0], zero[..., 0]
                 for plane, result in zip(planes, results, strict=True):
                     plane[start : start + height] = result
     return IntWeight.from_codes(codes, scales, None if symmetric else zeros, bits, group_size)
@@ -64,12 +90,15 @@ def check_weight(weight: torch.Tensor, name: str = "weight") -> None:
 def _column_emphasis(slabs: Sequence[torch.Tensor]) -> torch.Tensor:
     """How much each column's error counts.
 
-    A few inputs of a trained layer are far larger than the rest, and they tend to meet columns that are unusually
-    small or large. benchmarks/quality.py shows the effect of any change here.
+    A few inputs of a trained layer are far larger than the rest. They tend to meet columns whose weights are mostly
+    small, or which hold a very large one. benchmarks/quality.py shows the effect of any change here.
     """
-    norms = torch.stack([slab.float().square().sum(0) for slab in slabs]).sum(0).sqrt()
-    ratio = (norms / norms.sort().values[len(norms) // 2]).nan_to_num(nan=1.0)
-    return ratio.maximum(1 / ratio).clamp(max=10) ** 3
+    parts = [(sizes.sum(0, dtype=torch.float32), sizes.amax(0)) for sizes in map(torch.abs, slabs)]
+    totals, peaks = (torch.stack(part).float() for part in zip(*parts, strict=True))
+    totals, peaks = (size / size.sort().values[len(size) // 2] for size in (totals.sum(0), peaks.amax(0)))
+    small, peaked = (ratio.nan_to_num(nan=1.0).clamp(1, 10) for ratio in (1 / totals, peaks))
+    emphasis = (small * peaked).square()
+    return emphasis / emphasis.square().mean().sqrt()
 
 
 def _grouped(values: torch.Tensor, form: IntFormat) -> torch.Tensor:
@@ -78,41 +107,63 @@ def _grouped(values: torch.Tensor, form: IntFormat) -> torch.Tensor:
     return F.pad(values, (0, -form.width % size)).float().contiguous().unflatten(-1, (-1, size))
 
 
-def _quantize_slab(slab: torch.Tensor, emphasis: torch.Tensor, form: IntFormat, symmetric: bool) -> Planes:
-    groups, emphasis = _grouped(slab, form), _grouped(emphasis, form)
+def _levels(
+    steps: torch.Tensor, zero: torch.Tensor, form: IntFormat, symmetric: bool, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Code minus zero, for values that are measured in steps."""
+    rounded = torch.round(steps, out=out)
+    if symmetric:  # bounds that are numbers are much the faster
+        return rounded.clamp_(-form.midpoint, form.midpoint - 1)
+    return rounded.clamp_(min=-zero).clamp_(max=2 * form.midpoint - 1 - zero)
+
+
+def _search(slab: torch.Tensor, emphasis: torch.Tensor, form: IntFormat, symmetric: bool) -> Search:
+    groups = _grouped(slab, form)
     low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
+    size = high.maximum(-low)
     high = torch.where(high == low, 1.0, high)  # any scale suits a group of zeros, so give it an ordinary one
     scales, zeros = _candidates(low, high, form, symmetric, slab.dtype)
     largest = high.maximum(-low)
     if form.bits == 8:  # clipping gains next to nothing here, so large weights count for more too
         squares = (groups / largest).square_()
-        emphasis = emphasis * (squares + squares.mean(-1, keepdim=True)).sqrt_()
-
-    def levels(steps: torch.Tensor, zero: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """Code minus zero, for values that are measured in steps."""
-        rounded = torch.round(steps, out=out)
-        if symmetric:  # bounds that are numbers are much the faster
-            return rounded.clamp_(-form.midpoint, form.midpoint - 1)
-        return rounded.clamp_(min=-zero).clamp_(max=2 * form.midpoint - 1 - zero)
+        emphasis = emphasis * squares.div_(squares.mean(-1, keepdim=True)).nan_to_num_().add_(1).sqrt_()
 
     # Errors are summed in steps, so that the squares of tiny or huge weights stay in range.
     errors = scales.new_empty(2, *scales.shape)
     steps, rounded = torch.empty_like(groups), torch.empty_like(groups)
     for scale, zero, even, emphasised in zip(scales, zeros, *errors, strict=True):
         torch.div(groups, scale, out=steps)
-        steps -= levels(steps, zero, rounded)
+        steps -= _levels(steps, zero, form, symmetric, rounded)
         torch.linalg.vector_norm(steps, dim=-1, keepdim=True, out=even)
         torch.linalg.vector_norm(steps.mul_(emphasis), dim=-1, keepdim=True, out=emphasised)
-    errors *= scales.abs() / largest
+    errors.mul_(scales / largest).square_()
     for extreme in (low, high):  # rounding must not carry a weight out of its dtype's range
-        errors.masked_fill_((levels(extreme / scales, zeros) * scales).abs() > torch.finfo(slab.dtype).max, torch.inf)
-
+        decoded = _levels(extreme / scales, zeros, form, symmetric) * scales
+        errors.masked_fill_(decoded.abs() > torch.finfo(slab.dtype).max, torch.inf)
     even, emphasised = errors
-    round_to_nearest = even[: -len(ZOOMS[form.bits])].amin(0)
-    best = emphasised.masked_fill_(even > round_to_nearest, torch.inf).min(0, keepdim=True).indices
-    scale, zero = scales.gather(0, best)[0], zeros.gather(0, best)[0]
-    codes = levels(torch.div(groups, scale, out=steps), zero, rounded).add_(zero)
-    return Planes(codes.flatten(-2)[:, : form.width], scale[..., 0], zero[..., 0])
+    return Search(scales, zeros, even, emphasised, even[: -len(ZOOMS[form.bits])], size[None])
+
+
+def _choose_apart(search: Search) -> tuple[torch.Tensor, torch.Tensor]:
+    """The least emphasised error that leaves no group worse than any form of round-to-nearest."""
+    worse = search.even > search.round_to_nearest.amin(0)
+    return search.pick(search.emphasised.masked_fill_(worse, torch.inf).min(0, keepdim=True).indices)
+
+
+def _choose_together(searches: Iterable[Search]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Hold only the whole matrix to that bound, because a long row has too few scales that meet it alone."""
+    search = Search(*(torch.cat(parts, 1) for parts in zip(*searches, strict=True)))
+    shares = (search.size / search.size.amax()).square()
+
+    def total(errors: torch.Tensor) -> torch.Tensor:
+        return (errors * shares).nan_to_num(nan=torch.inf).sum((1, 2, 3))
+
+    allowance = total(search.round_to_nearest).amin()
+    best = search.even.min(0, keepdim=True).indices
+    for price in PRICES:
+        trial = search.emphasised.add(search.even, alpha=price).min(0, keepdim=True).indices
+        best = torch.where(total(search.even.gather(0, trial)) <= allowance, trial, best)
+    return search.pick(best)
 
 
 def _candidates(

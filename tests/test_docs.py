@@ -1,0 +1,20 @@
+"""The examples that users copy first."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/linear.md"])
+def test_the_first_example_runs(page):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names)
+    assert names["y"].isfinite().all()
+
+
+def test_ci_runs_the_readme_test_command():
+    (command,) = (line for line in (ROOT / "README.md").read_text().splitlines() if "bin/pytest" in line)
+    assert command in (ROOT / ".ci" / "run").read_text()
