@@ -18,7 +18,7 @@ from ..runtime.card import Card
 LAST_BUCKET = 4096
 PORTABLE_ROWS = 64  # without wgmma, the few-rows kernel serves this many
 REGISTERS = 65536  # per processor
-IN_FLIGHT_BYTES = 32768  # per processor. It saturates memory; more only delays the previous kernel's loads.
+IN_FLIGHT_BYTES = 32768  # per processor: about what saturates memory. Far more delays the previous kernel's loads.
 RESERVED_BYTES = 1024  # of shared memory, which the driver takes from each block
 
 
@@ -190,10 +190,12 @@ def _few_rows(tokens: int, weight: Product, card: Card) -> FewRows:
     deep_enough = chosen.residents == residents and chosen.stages >= min(3, _ceil(weight.width, 8 * FewRows.run))
     if not deep_enough or weight.width <= 1536 or (tokens == 16 and strips > 1):
         chosen = fitted(strips, 4, residents)
+    if weight.bits == 8 and tokens == 16 and chosen.stages < min(3, _ceil(weight.width, chosen.warps * FewRows.run)):
+        chosen = fitted(strips, 2, residents)  # the largest stages: halve them rather than have only two
     # A block that holds its whole share needs no bandwidth later, so the kernel after it can start loading at once.
     holds_all = chosen.stages * chosen.warps * FewRows.run >= weight.width
     early = holds_all and chosen.stages > 2 and _ceil(weight.strips, strips) > 0.75 * card.processors
-    in_flight = IN_FLIGHT_BYTES // 2 if early else IN_FLIGHT_BYTES
+    in_flight = IN_FLIGHT_BYTES // 2 if early else IN_FLIGHT_BYTES * (2 if weight.bits == 4 and tokens < 16 else 1)
     return replace(chosen, early=early, window=max(in_flight // (chosen.warps * strips * chosen.word_bytes), 1))
 
 
@@ -206,7 +208,7 @@ def few_rows_grid(settings: FewRows, rows: int, weight: Product, card: Card) -> 
     if settings.early:  # an empty processor would take two blocks of the next kernel, and make it twice as slow
         return max(blocks, card.processors), -1
     refills = _ceil(weight.width, settings.warps * settings.run) - settings.stages
-    return blocks, refills if refills and 2 * blocks <= card.processors * max(settings.residents, 2) else -1
+    return blocks, refills - 1 if refills and 2 * blocks <= card.processors * max(settings.residents, 2) else -1
 
 
 def shared_room(settings: ManyRows, card: Card) -> int:
