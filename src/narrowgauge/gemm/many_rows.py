@@ -17,7 +17,7 @@ from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.registers import cut, join_columns
 from ..device.ring import advance, await_stage, claim, first_cursor, make_ring, release
 from ..device.schedule import count_segments, place, segment
-from ..runtime.compat import tma_load
+from ..runtime.compat import TIGHT_REGISTERS, tma_load
 
 
 @gluon.jit
@@ -152,10 +152,15 @@ def _rows_layout(features: int, width: int, warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, width], [32 // lanes, lanes], [warps, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def _slice_tokens(tokens: int, residual: bool) -> int:
+    return 32 if tokens == 256 and residual and TIGHT_REGISTERS else min(tokens, 64)
+
+
 @gluon.jit
 def _finish_tile(sums: gl.tensor, target: Target, corner: gl.tuple, FINISH: gl.constexpr, S: gl.constexpr) -> None:
     """In slices of tokens, which bounds the registers and the shared memory that transposing takes."""
-    SHAPE: gl.constexpr = [min(S.tokens, 64), 8 * S.strips]
+    SHAPE: gl.constexpr = [_slice_tokens(S.tokens, FINISH.combine is not None), 8 * S.strips]
     SLICES: gl.constexpr = S.tokens // SHAPE[0]
     MATH: gl.constexpr = _halves_layout(S.strips)
     IO: gl.constexpr = _rows_layout(SHAPE[1], 8, S.strips)

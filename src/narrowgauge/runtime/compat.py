@@ -6,6 +6,8 @@ from typing import Any
 import triton
 
 TESTED = "3.6 to 3.9"
+_RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
+TIGHT_REGISTERS = _RELEASE >= (3, 9)  # the largest tile spills there unless its residual comes in smaller slices
 
 try:
     from triton.backends.nvidia.driver import make_tensordesc_arg
@@ -28,6 +30,5 @@ def encode_tensor_map(descriptor: Any, metadata: dict[str, Any]) -> tuple[Any, .
 
 def explain(error: Exception) -> str:
     """Name the likely cause when a kernel does not compile."""
-    release = tuple(int(part) for part in triton.__version__.split(".")[:2])
-    verdict = "" if (3, 6) <= release <= (3, 9) else f" Install Triton {TESTED}, which narrowgauge supports."
+    verdict = "" if (3, 6) <= _RELEASE <= (3, 9) else f" Install Triton {TESTED}, which narrowgauge supports."
     return f"Triton {triton.__version__} could not compile a kernel ({type(error).__name__}).{verdict}"
