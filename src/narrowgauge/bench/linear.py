@@ -13,7 +13,7 @@ from ..gemm.api import linear
 from ..quantize.weights import quantize_weight
 from . import linear_peers
 from .ceilings import Ceilings
-from .timing import Contender, copies, race
+from .timing import TOLERANCE, Contender, copies, race
 
 Record = dict[str, Any]
 GROUP_SIZES = {4: 128, 8: None}
@@ -28,7 +28,7 @@ def _copies(weight: IntWeight) -> list[IntWeight]:
 
 def _ours(x: torch.Tensor, weights: list[IntWeight], **options: Any) -> Contender:
     calls = [partial(linear, x, weight, **options) for weight in weights]
-    return Contender(calls, reference.linear(x, weights[0], **options), 2**-6)
+    return Contender(calls, reference.linear(x, weights[0], **options), TOLERANCE)
 
 
 def _bytes(x: torch.Tensor, weight: IntWeight, result: torch.Tensor, **options: Any) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats.int_weight import IntWeight
-from .timing import copies
+from .timing import TOLERANCE, copies
 
 DENSE = "cublas-dense"
 
@@ -17,7 +17,7 @@ DENSE = "cublas-dense"
 class Peer(NamedTuple):
     name: str
     layers: list[Callable[[torch.Tensor], torch.Tensor]]  # one for each copy of the weight
-    tolerance: float = 2**-6
+    tolerance: float = TOLERANCE
     most_rows: int = 1 << 30
 
 
@@ -60,6 +60,6 @@ def _humming(weight: IntWeight, dense: torch.Tensor) -> Iterator[Peer]:
         layer.load_from_unquantized(dense)
         layer.transform()
         layers.append(layer)
-    tolerance = 3 / (1 << weight.bits) + 2**-6  # it quantises the weight again, in its own way
+    tolerance = 3 / (1 << weight.bits) + TOLERANCE  # it quantises the weight again, in its own way
     for name, overlap in (("humming", False), ("humming+pdl", True)):
         yield Peer(name, [partial(layer, use_pdl=overlap) for layer in layers], tolerance)

@@ -10,6 +10,7 @@ import torch
 COLD_BYTES = 256 << 20
 CALLS_PER_GRAPH = 24
 REPLAYS = 7
+TOLERANCE = 2**-6  # of a row's norm: two roundings to bf16, with room
 Call = Callable[[], torch.Tensor]
 
 
@@ -22,7 +23,6 @@ class Contender(NamedTuple):
 class Timing(NamedTuple):
     gpu_us: float
     host_us: float
-    error: float
 
 
 def copies(nbytes: int) -> int:
@@ -82,12 +82,11 @@ def row_error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 def race(contenders: dict[str, Contender]) -> dict[str, Timing]:
     """Check every contender's result, then time them all."""
-    errors = {name: row_error(side.calls[0](), side.expected) for name, side in contenders.items()}
-    for name, error in errors.items():
-        if not error <= contenders[name].tolerance:
+    for name, side in contenders.items():
+        error = row_error(side.calls[0](), side.expected)
+        if not error <= side.tolerance:
             raise ArithmeticError(f"{name} is wrong: a row's relative error is {error:.3g}")
     times = gpu_us([side.calls for side in contenders.values()])
     return {
-        name: Timing(time, host_us(side.calls[0]), errors[name])
-        for (name, side), time in zip(contenders.items(), times, strict=True)
+        name: Timing(time, host_us(side.calls[0])) for (name, side), time in zip(contenders.items(), times, strict=True)
     }

@@ -11,13 +11,11 @@ from typing import Any
 
 import torch
 
-from ..bench.timing import row_error
+from ..bench.timing import TOLERANCE, row_error
 from ..gemm import reference
 from ..gemm.api import linear
 from ..quantize.weights import quantize_weight
 from ..runtime.card import card
-
-TOLERANCE = 2**-6  # of a row's norm: two roundings to bf16, with room
 
 # Name, rows, weight shape and scheme. On an H100 they reach each kernel and each way of summing along K.
 PRODUCTS: list[tuple[str, int, tuple[int, int], dict[str, Any]]] = [

@@ -184,7 +184,7 @@ def _few_rows(tokens: int, weight: Product, card: Card) -> FewRows:
 
     strips = _ceil(weight.strips, card.processors)
     if strips > 4:  # several waves, of blocks small enough to end evenly
-        return replace(fitted(16 // weight.bits, weight.bits // 2, 4), window=2)
+        return fitted(16 // weight.bits, weight.bits // 2, 4)
     residents = 1 if strips * weight.strip_bytes() > 1.5 * card.shared_bytes else 2
     chosen = fitted(strips, 8, residents)
     deep_enough = chosen.residents == residents and chosen.stages >= min(3, _ceil(weight.width, 8 * FewRows.run))

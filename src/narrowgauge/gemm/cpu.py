@@ -19,7 +19,6 @@ def plan(
     weight: IntWeight,
     bias: Optional,
     residual: Optional,
-    out: Optional,
     epilogue: Epilogue,
     dtype: torch.dtype,
 ) -> Callable[[torch.Tensor, IntWeight, Optional, Optional, Optional], torch.Tensor]:

@@ -46,7 +46,7 @@ class Plan:
         x_stride = row_stride(x)
         self._copy_x = weight.columns is not None or form.width % 8 != 0 or not _aligned(x, x_stride)
         if self._copy_x or x_stride is None or x_stride < form.width:
-            self._copy_x, x_stride = True, _whole_vectors(form.width)
+            self._copy_x, x_stride = True, launches.whole_vectors(form.width)
         # Operands whose rows have no single stride are copied. A copy's stride is its width.
         operands = (out, bias, residual)
         strides = [None if t is None else row_stride(t) for t in operands]
@@ -120,11 +120,6 @@ class Plan:
         return result if out is None or out is result else out.copy_(result)
 
 
-def _whole_vectors(width: int) -> int:
-    """Kernels move rows in vectors of 8 elements."""
-    return width + -width % 8
-
-
 def _aligned(tensor: torch.Tensor, stride: int | None) -> bool:
     return stride is not None and stride % 8 == 0 and tensor.data_ptr() % 16 == 0
 
@@ -160,7 +155,7 @@ def _through_cublas(
 def dequantize(weight: IntWeight, dtype: torch.dtype) -> torch.Tensor:
     """The stored columns, padded to a multiple of 8. The weight's device is the current one."""
     index, form = weight.device.index, weight.form
-    dense = torch.empty(form.out_features, _whole_vectors(form.width), dtype=dtype, device=weight.device)
+    dense = torch.empty(form.out_features, launches.whole_vectors(form.width), dtype=dtype, device=weight.device)
     source, _ = launches.describe(weight, dtype, cards.card(index))
     launches.launch_dequantize(source, cards.current_stream(index), weight.packed, dense)
     return dense
@@ -175,7 +170,7 @@ def input_gradient(upstream: torch.Tensor, weight: IntWeight) -> torch.Tensor:
             if height % 16 or upstream.data_ptr() % 16:
                 halves = F.pad(upstream, (0, height % 2)).unflatten(1, (2, half_height(height)))
                 upstream = F.pad(halves, (0, -halves.shape[2] % 8)).flatten(1)
-            stored = upstream.new_empty(rows, _whole_vectors(product.width))
+            stored = upstream.new_empty(rows, launches.whole_vectors(product.width))
             tokens, stream = config.gradient_tokens(rows, product, source.card), cards.current_stream(index)
             launches.launch_gradient(source, tokens, stream, weight.packed, upstream.contiguous(), stored)
         else:

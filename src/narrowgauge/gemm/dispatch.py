@@ -52,7 +52,7 @@ def run(
 
             plan = Plan(x, weight, bias, residual, out, epilogue, dtype)
         else:
-            plan = cpu.plan(x, weight, bias, residual, out, epilogue, dtype)
+            plan = cpu.plan(x, weight, bias, residual, epilogue, dtype)
         _plans[key] = plan
     return plan(x, weight, bias, residual, out)
 

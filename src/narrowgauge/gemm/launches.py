@@ -54,6 +54,11 @@ def describe(weight: IntWeight, dtype: torch.dtype, card: Card) -> tuple[Source,
     return Source(weight.device, card, decoder, dtype, scales.dtype), product
 
 
+def whole_vectors(width: int) -> int:
+    """Kernels move rows in vectors of 8 elements."""
+    return width + -width % 8
+
+
 def _matrix(dtype: torch.dtype, multiple: int) -> Matrix:
     start = pointer(dtype, 16 if multiple > 1 else dtype.itemsize)
     return Matrix(start, Scalar("i64", multiple), INT, Scalar("i32", multiple))
@@ -96,7 +101,7 @@ def launch_few_rows(
     """x must be zero from the product's width to the next multiple of 8."""
     kernel = few_rows_kernel(source, sink, settings)
     blocks, admit_step = config.few_rows_grid(settings, rows, product, source.card)
-    x_size, (words, groups) = (x_stride, rows, product.width + -product.width % 8), _plane_sizes(product)
+    x_size, (words, groups) = (x_stride, rows, whole_vectors(product.width)), _plane_sizes(product)
 
     def launch(stream: int, x: int, planes: tuple[int, int, int], target: tuple[int, ...]) -> None:
         codes, scales, zeros = planes

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..formats.int_format import GROUP_SIZES, check_scheme
+from ..formats.int_format import GROUP_SIZES
+from ..quantize.weights import check_options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,9 +15,7 @@ class IntConfig:
     symmetric: bool = True
 
     def __post_init__(self) -> None:
-        check_scheme(self.bits, self.group_size)
-        if type(self.symmetric) is not bool:
-            raise ValueError(f"symmetric is {self.symmetric!r}; it must be True or False")
+        check_options(self.bits, self.group_size, self.symmetric)
 
 
 PRESETS = ("int4", "int8")

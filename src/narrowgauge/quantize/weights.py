@@ -46,9 +46,7 @@ def quantize_weight(
     Scales have the weight's dtype, and symmetric ones may be negative. No group has a larger squared error than
     round-to-nearest would give it, except that for int8 per channel this holds for each matrix and not for each row.
     """
-    check_scheme(bits, group_size)
-    if type(symmetric) is not bool:
-        raise ValueError(f"symmetric is {symmetric!r}; it must be True or False")
+    check_options(bits, group_size, symmetric)
     check_weight(weight)
     rows, width = weight.shape[-2:]
     form = IntFormat(bits, group_size, rows, width, width)
@@ -74,6 +72,12 @@ def quantize_weight(
                 for plane, result in zip(planes, results, strict=True):
                     plane[start : start + height] = result
     return IntWeight.from_codes(codes, scales, None if symmetric else zeros, bits, group_size)
+
+
+def check_options(bits: int, group_size: int | None, symmetric: bool) -> None:
+    check_scheme(bits, group_size)
+    if type(symmetric) is not bool:
+        raise ValueError(f"symmetric is {symmetric!r}; it must be True or False")
 
 
 def check_weight(weight: torch.Tensor, name: str = "weight") -> None:
