@@ -10,6 +10,7 @@ from compile_only import CARDS, compile_only, sass, spilled_bytes
 import narrowgauge as ng
 from narrowgauge.gemm import config, cuda, launches
 from narrowgauge.gemm.epilogue import Epilogue
+from narrowgauge.gemm.settings import ManyRows
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FORMATS = {
@@ -45,7 +46,7 @@ def compile_linear(capability, rows, n, k, name, full=False, dtype=None):
     card = CARDS[capability]
     settings = config.choose(config.bucket(rows), launches.describe(w, x.dtype, card)[1], card)
     (kernel,) = kernels
-    static_bytes = 1024 if isinstance(settings, config.ManyRows) else 0
+    static_bytes = 1024 if isinstance(settings, ManyRows) else 0
     assert (kernel.shared_bytes + static_bytes + config.RESERVED_BYTES) * settings.residents <= card.shared_bytes
     return kernel
 

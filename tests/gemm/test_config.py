@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from narrowgauge.gemm import config
+from narrowgauge.gemm.settings import FewRows, Product
 from narrowgauge.runtime.card import Card
 
 H100 = Card(90, 132, 233472)
@@ -20,11 +21,11 @@ SIZES = st.integers(1, 600) | st.integers(1, 30000) | st.integers(1, 1 << 20)
     card=st.sampled_from([H100, Card(90, 114, 233472), Card(90, 16, 233472), Card(86, 82, 102400)]),
 )
 def test_any_shape_gets_workable_settings(rows, n, k, bits, group, card):
-    weight = config.Product(n, k, bits, *group)
+    weight = Product(n, k, bits, *group)
     chosen = config.choose(config.bucket(rows), weight, card)
     if chosen is None:
         assert not card.hopper and rows > config.PORTABLE_ROWS
-    elif isinstance(chosen, config.FewRows):
+    elif isinstance(chosen, FewRows):
         blocks, _ = config.few_rows_grid(chosen, rows, weight, card)
         assert chosen.stages >= 1
         assert blocks * chosen.strips * 16 * chosen.tokens >= n * rows

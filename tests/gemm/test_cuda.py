@@ -9,7 +9,7 @@ from linear_oracle import assert_product, constant_weight, randn, random_weight
 
 import narrowgauge as ng
 from narrowgauge.gemm import config, dispatch
-from narrowgauge.gemm.config import FewRows, ManyRows
+from narrowgauge.gemm.settings import FewRows, ManyRows
 from narrowgauge.runtime import card
 
 pytestmark = pytest.mark.cuda
@@ -24,6 +24,7 @@ SCHEDULES = {
     "persistent": ((64, 8, 1, 1, False, 2, 3), 1100, 2100, 520),
     "widest": ((256, 8, 1, 1, False, 1, 4), 1100, 3500, 520),
     "narrow": ((256, 8, 1, 1, True, 1, 4), 530, 1400, 8200),
+    "narrowest": ((256, 8, 1, 1, True, 1, 4), 129, 1400, 8200),
     "full-cluster": ((128, 8, 1, 2, False, 1, 3), 250, 200, 1400),
     "teams": ((16, 4, 2, 1, False, 2, 4), 13, 200, 1400),
     "teams-cluster": ((32, 4, 2, 2, False, 2, 4), 50, 200, 2700),

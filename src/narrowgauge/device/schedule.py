@@ -17,13 +17,19 @@ def block_rank() -> gl.tensor:
 
 
 @gluon.jit
-def first_shared_step(work: Work, rank: gl.tensor) -> gl.tensor:
+def _first_shared_step(work: Work, rank: gl.tensor) -> gl.tensor:
     return rank * (work.shared_tiles * work.steps) // gl.num_programs(0)
 
 
 @gluon.jit
+def last_rank(work: Work, tile: gl.tensor) -> gl.tensor:
+    """Of the block that has a shared tile's last step."""
+    return ((tile + 1) * gl.num_programs(0) * work.steps - 1) // gl.maximum(work.shared_tiles * work.steps, 1)
+
+
+@gluon.jit
 def _shared_span(work: Work) -> gl.tuple:
-    begin, end = first_shared_step(work, block_rank()), first_shared_step(work, block_rank() + 1)
+    begin, end = _first_shared_step(work, block_rank()), _first_shared_step(work, block_rank() + 1)
     return begin, end, gl.where(end > begin, (end - 1) // work.steps - begin // work.steps + 1, 0)
 
 

@@ -12,6 +12,7 @@ from ..runtime import card as cards
 from ..runtime.strides import overlap, row_stride
 from . import config, launches
 from .epilogue import Epilogue
+from .settings import FewRows
 
 Optional = torch.Tensor | None
 MAX_ROWS = 1 << 30
@@ -74,7 +75,7 @@ class Plan:
         )
         bias_dtype, residual_dtype = (dtype if t is None else t.dtype for t in (bias, residual))
         sink = launches.Sink(finish, dtype, bias_dtype, residual_dtype, aligned)
-        if isinstance(settings, config.FewRows):
+        if isinstance(settings, FewRows):
             self._launch = launches.launch_few_rows(source, sink, settings, product, rows, x_stride)
         else:
             self._launch = launches.launch_many_rows(source, sink, settings, product, rows, x_stride)

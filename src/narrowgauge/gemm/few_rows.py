@@ -4,7 +4,7 @@ The weight is the A operand. A block owns a few strips and its warps split K, so
 streams its operands through a ring of its own in shared memory, which fills with weights before the previous kernel
 has ended. (Registers would need a fully unrolled loop: ptxas puts all loop-carried loads on one scoreboard.)
 
-A stage holds the words, the scales, the zeros and x, at the offsets that `config.FewRows` gives.
+A stage holds the words, the scales, the zeros and x, at the offsets that `settings.FewRows` gives.
 """
 
 from triton.experimental import gluon

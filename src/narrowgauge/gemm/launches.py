@@ -20,6 +20,7 @@ from ..runtime.scratch import Scratch
 from . import config, expanded
 from .few_rows import few_rows
 from .many_rows import many_rows
+from .settings import FewRows, ManyRows, Product
 
 INT = Scalar()
 # The stream, the address of x, those of the weight's planes, and the values of `Target`.
@@ -46,11 +47,11 @@ class Sink(NamedTuple):
     aligned: bool  # whether both halves of every row start on 16 bytes and on a multiple of 8 elements
 
 
-def describe(weight: IntWeight, dtype: torch.dtype, card: Card) -> tuple[Source, config.Product]:
+def describe(weight: IntWeight, dtype: torch.dtype, card: Card) -> tuple[Source, Product]:
     form, (_, scales, zeros) = weight.form, weight.packed
     decoder = Decoder(form.bits, form.group_size, zeros is not None, form.small_scales)
     scale_bytes = 0 if form.group_size is None else scales.element_size()
-    product = config.Product(form.out_features, form.width, form.bits, form.group_size, scale_bytes, zeros is not None)
+    product = Product(form.out_features, form.width, form.bits, form.group_size, scale_bytes, zeros is not None)
     return Source(weight.device, card, decoder, dtype, scales.dtype), product
 
 
@@ -73,7 +74,7 @@ def _values(*matrices: torch.Tensor | None) -> list[int]:
     return [value for t in matrices for value in ((0,) * 4 if t is None else (t.data_ptr(), t.shape[1], *t.shape))]
 
 
-def _plane_sizes(product: config.Product) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+def _plane_sizes(product: Product) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
     """The stride, height and width of the packed words, and of the scales or zeros."""
     words = -(-product.width // chunk_columns(product.bits)) * CHUNK_WORDS
     groups = STRIP_ROWS * count_groups(product.width, product.group_size)
@@ -86,7 +87,7 @@ def _target_types(source: Source, sink: Sink) -> Target:
 
 
 @cache
-def few_rows_kernel(source: Source, sink: Sink, settings: config.FewRows) -> Kernel:
+def few_rows_kernel(source: Source, sink: Sink, settings: FewRows) -> Kernel:
     types = (_matrix(source.x, 8), *_plane_types(source), INT, _target_types(source, sink))
     constants = (replace(source.decoder, small_scales=False), sink.finish, settings)
     rings = settings.warps * settings.stages * settings.stage_bytes
@@ -96,7 +97,7 @@ def few_rows_kernel(source: Source, sink: Sink, settings: config.FewRows) -> Ker
 
 
 def launch_few_rows(
-    source: Source, sink: Sink, settings: config.FewRows, product: config.Product, rows: int, x_stride: int
+    source: Source, sink: Sink, settings: FewRows, product: Product, rows: int, x_stride: int
 ) -> Launch:
     """x must be zero from the product's width to the next multiple of 8."""
     kernel = few_rows_kernel(source, sink, settings)
@@ -111,7 +112,7 @@ def launch_few_rows(
 
 
 @cache
-def many_rows_kernel(source: Source, sink: Sink, settings: config.ManyRows) -> Kernel:
+def many_rows_kernel(source: Source, sink: Sink, settings: ManyRows) -> Kernel:
     decoder, strips = source.decoder, settings.strips
     weight = [Tiles(torch.int32, (strips, settings.step * decoder.bits // 2))]
     if decoder.group_size is not None:
@@ -132,14 +133,15 @@ def many_rows_kernel(source: Source, sink: Sink, settings: config.ManyRows) -> K
 
 
 def launch_many_rows(
-    source: Source, sink: Sink, settings: config.ManyRows, product: config.Product, rows: int, x_stride: int
+    source: Source, sink: Sink, settings: ManyRows, product: Product, rows: int, x_stride: int
 ) -> Launch:
     kernel = many_rows_kernel(source, sink, settings)
     while kernel.shared_bytes > config.shared_room(settings, source.card):  # transposing fp32 takes more than planned
         settings = replace(settings, stages=settings.stages - settings.teams)
         kernel = many_rows_kernel(source, sink, settings)
     clusters, work = config.many_rows_grid(settings, rows, product, source.card)
-    scratch = Scratch(clusters, 16 * settings.strips * settings.tokens) if work.shared_tiles else None
+    warps = clusters * settings.strips
+    scratch = Scratch(warps * 16 * settings.tokens, warps) if work.shared_tiles else None
     words, groups = _plane_sizes(product)
     tiled = (True, source.decoder.group_size is not None, source.decoder.zero_points)
 

@@ -17,7 +17,7 @@ from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.registers import cut, join_columns
 from ..device.ring import advance, await_stage, claim, first_cursor, make_ring, release
 from ..device.schedule import count_segments, place, segment
-from ..runtime.compat import TIGHT_REGISTERS, tma_load
+from ..runtime.compat import tma_load
 
 
 @gluon.jit
@@ -89,12 +89,13 @@ def _amplify(sums: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _multiply_segment(
     inputs: gl.shared_memory_descriptor, planes: gl.tuple, ring: gl.tuple, cursor: gl.tuple, steps: gl.tensor,
-    NARROW: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr,
+    TOKENS: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """A NARROW tile skips its last quarter. Gluon's shapes are powers of two, so that takes two products."""
+    """Only the first TOKENS of the tile. Gluon's shapes are powers of two, so fewer than all take two products."""
+    NARROW: gl.constexpr = TOKENS < S.tokens
     ROWS: gl.constexpr = 16 * S.strips
     FIRST: gl.constexpr = S.tokens // 2 if NARROW else S.tokens
-    REST: gl.constexpr = S.tokens // 4
+    REST: gl.constexpr = TOKENS - FIRST
     A: gl.constexpr = gl.DotOperandLayout(0, _mma(S.strips, FIRST), 2)
     WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [S.strips, 1], [1, 0])
     # A run may stay in flight only while another run's registers are written.
@@ -129,9 +130,9 @@ def _multiply_segment(
         cursor = advance(ring, cursor, S.teams)
     if NARROW:
         done = hopper.warpgroup_mma_wait(0, (first, rest))
-        quarters = cut(_amplify(done[0], inputs.dtype), 2, 1)
-        third = gl.convert_layout(_amplify(done[1], inputs.dtype), quarters[0].type.layout, assert_trivial=True)
-        whole = join_columns(quarters + (third, gl.zeros_like(third)))
+        parts = cut(_amplify(done[0], inputs.dtype), FIRST // REST, 1)
+        last = gl.convert_layout(_amplify(done[1], inputs.dtype), parts[0].type.layout, assert_trivial=True)
+        whole = join_columns(parts + (last,) + (gl.zeros_like(last),) * (FIRST // REST - 1))
         sums = gl.convert_layout(whole, _mma(S.strips, S.tokens), assert_trivial=True)
     else:
         sums = _amplify(hopper.warpgroup_mma_wait(0, (first,)), inputs.dtype)
@@ -154,7 +155,7 @@ def _rows_layout(features: int, width: int, warps: int) -> gl.BlockedLayout:
 
 @gluon.constexpr_function
 def _slice_tokens(tokens: int, residual: bool) -> int:
-    return 32 if tokens == 256 and residual and TIGHT_REGISTERS else min(tokens, 64)
+    return 32 if tokens == 256 and residual else min(tokens, 64)  # or the largest tile would spill
 
 
 @gluon.jit
@@ -209,16 +210,18 @@ def _multiply(
         corner = (token, gl.minimum(token + work.tile_tokens, tokens), 8 * strip, 8 * own_strip)
         await_previous_kernel(True)
         steps = gl.cdiv(end - first - TEAM, S.teams)
-        if S.narrow_tokens < S.tokens and work.tile_tokens <= S.narrow_tokens:
-            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, True, DECODER, S)
+        if len(S.widths) > 1 and work.tile_tokens <= S.widths[0]:
+            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, S.widths[0], DECODER, S)
+        elif len(S.widths) > 1 and work.tile_tokens <= S.widths[1]:
+            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, S.widths[1], DECODER, S)
         else:
-            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, False, DECODER, S)
+            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, S.tokens, DECODER, S)
         if S.single_tile:
             _finish_share(sums, target, corner, TEAM, FINISH, S)
         elif not S.stream:
             _finish_tile(sums, target, corner, FINISH, S)
         elif first > 0:
-            stream_sum.hand_over(sums, scratch)
+            stream_sum.hand_over(sums, work, scratch)
         else:
             _finish_tile(stream_sum.collect(sums, work, tile, scratch), target, corner, FINISH, S)
 

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+REGISTERS = 65536  # per processor
+RESERVED_BYTES = 1024  # of shared memory, which the driver takes from each block
+
 
 class Card(NamedTuple):
     capability: int  # 90 for sm_90

@@ -7,7 +7,6 @@ import triton
 
 TESTED = "3.6 to 3.9"
 _RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
-TIGHT_REGISTERS = _RELEASE >= (3, 9)  # the largest tile spills there unless its residual comes in smaller slices
 
 try:
     from triton.backends.nvidia.driver import make_tensordesc_arg

@@ -14,13 +14,11 @@ RAISED = secrets.randbits(62) | 1 << 62
 
 
 class Scratch(NamedTuple):
-    """Room for `slots` partial results of `floats` each, and a flag for each."""
-
-    slots: int
-    floats: int
+    floats: int  # a multiple of 4
+    flags: int
 
     def allocate(self, device: torch.device) -> tuple[torch.Tensor, tuple[int, int, int]]:
         """The memory, to be held until the launch is queued, and the kernel's arguments: partials, flags, RAISED."""
-        memory = torch.empty(self.slots * (self.floats + 2), dtype=torch.float32, device=device)
+        memory = torch.empty(self.floats + 2 * self.flags, dtype=torch.float32, device=device)
         address = memory.data_ptr()
-        return memory, (address, address + 4 * self.slots * self.floats, RAISED)
+        return memory, (address, address + 4 * self.floats, RAISED)

@@ -1,0 +1,23 @@
+"""A warp tells one warp of another block that its writes to global memory are ready. See `runtime.scratch`."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def raise_flag(flag: gl.tensor, raised: gl.tensor) -> None:
+    """All lanes give the same address."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; elect.sync _|p, -1; bar.warp.sync -1; @p st.release.gpu.global.b64 [$1], $2; }",
+        "=r,l,l", [flag, raised], gl.int32, False, 1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def await_flag(flag: gl.tensor, raised: gl.tensor) -> None:
+    """And lower it."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b64 seen; again: ld.acquire.gpu.global.b64 seen, [$1]; setp.ne.b64 p, seen, $2;"
+        "@p bra again; bar.warp.sync -1; st.relaxed.gpu.global.b64 [$1], 0; }",
+        "=r,l,l", [flag, raised], gl.int32, False, 1,
+    )  # fmt: skip
