@@ -25,6 +25,7 @@ SCHEDULES = {
     "widest": ((256, 8, 1, 1, False, 1, 4), 1100, 3500, 520),
     "narrow": ((256, 8, 1, 1, True, 1, 4), 530, 1400, 8200),
     "narrowest": ((256, 8, 1, 1, True, 1, 4), 129, 1400, 8200),
+    "three-quarters": ((128, 4, 1, 1, False, 2, 3), 180, 200, 1400),
     "full-cluster": ((128, 8, 1, 2, False, 1, 3), 250, 200, 1400),
     "teams": ((16, 4, 2, 1, False, 2, 4), 13, 200, 1400),
     "teams-cluster": ((32, 4, 2, 2, False, 2, 4), 50, 200, 2700),
@@ -47,7 +48,11 @@ def force(monkeypatch):
                 return replace(ManyRows.of(weight, *settings[:-1]), stages=settings[-1])
             return settings and FewRows.of(weight, *settings, 2, gpu.overlaps_launches)
 
+        def fewest_tiles_and_stream_k(settings, token_tiles, shared_tiles, *_):
+            return token_tiles - 0.5 * bool(shared_tiles)
+
         monkeypatch.setattr(config, "choose", choose)
+        monkeypatch.setattr(config, "microseconds", fewest_tiles_and_stream_k)
         monkeypatch.setattr(dispatch, "_plans", {})
 
     return use

@@ -152,7 +152,7 @@ def launch_many_rows(
 
     def launch(stream: int, x: int, planes: tuple[int, int, int], target: tuple[int, ...]) -> None:
         x_map = kernel.tensor_map(0, x, x_stride, rows, product.width, work.loaded_tokens)
-        _held, shared = (None, (0, 0, 0)) if scratch is None else scratch.allocate(source.device)
+        _held, shared = (None, (0, 0, 0)) if scratch is None else scratch.allocate()
         kernel(clusters, stream, *x_map, *weight_maps(planes), *work, *shared, *target)
 
     return launch

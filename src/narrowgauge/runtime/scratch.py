@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from . import card
+
 RAISED = secrets.randbits(62) | 1 << 62
 
 
@@ -17,8 +19,8 @@ class Scratch(NamedTuple):
     floats: int  # a multiple of 4
     flags: int
 
-    def allocate(self, device: torch.device) -> tuple[torch.Tensor, tuple[int, int, int]]:
-        """The memory, to be held until the launch is queued, and the kernel's arguments: partials, flags, RAISED."""
-        memory = torch.empty(self.floats + 2 * self.flags, dtype=torch.float32, device=device)
+    def allocate(self) -> tuple[torch.Tensor, tuple[int, int, int]]:
+        """Memory on the current device, to hold until the launch is queued, and the arguments: partials, flags, RAISED."""
+        memory = card.allocate((self.floats + 2 * self.flags,), (1,), torch.float32)
         address = memory.data_ptr()
         return memory, (address, address + 4 * self.floats, RAISED)
