@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import re
 import subprocess
@@ -85,11 +86,71 @@ def test_the_answer_stops_at_the_end_of_the_context(command):
         ([" "], "the prompt is empty"),
         (["w5", "--max-new-tokens", "0"], "--max-new-tokens is 0"),
         (["w5", "--temperature", "nan"], "--temperature is nan"),
+        (["w5", "--temperature", "1e-40"], "--temperature is 1e-40"),
+        (["w5", "--temperature", "1e300"], "--temperature is 1e"),
+        (["w5", "--seed", str(2**64)], "--seed is"),
+        (["caf\udce9"], "the prompt is not valid UTF-8"),
+        (["w5", "--device", "meta"], "device is 'meta'"),
         (["w5", "--device", "gpu"], "device is 'gpu'"),
     ],
 )
 def test_bad_arguments(command, arguments, message):
     assert_one_line(command(*arguments), message)
+
+
+@pytest.mark.parametrize("temperature", [generate.COLDEST, generate.HOTTEST])
+def test_the_most_extreme_temperatures_work(command, temperature):
+    assert command("w5", "--temperature", str(temperature))[0] == 0
+
+
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])
+def test_undecodable_standard_input(command, monkeypatch, errors):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9"), "utf-8", errors))
+    assert_one_line(command(), "the prompt is not valid UTF-8")
+
+
+def edit(path, content):
+    """A dict changes some keys of a JSON file, and a string replaces the file."""
+    path.write_text(json.dumps(json.loads(path.read_text()) | content) if isinstance(content, dict) else content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", "[]", "config.json of .* cannot be used"),
+        ("config.json", {"num_attention_heads": 3}, "config.json of .* attention heads"),
+        ("config.json", {"hidden_act": "unheard-of"}, "settings of .*unheard-of"),
+        ("config.json", {"vocab_size": 5}, "gave token 5; this model has only 5"),
+        ("generation_config.json", "[]", "settings of .* damaged"),
+        ("tokenizer.json", "{}", "tokenizer files of .* damaged"),
+        ("tokenizer_config.json", "[]", "tokenizer files of .* damaged"),
+        ("chat_template.jinja", "{{ raise_exception('no system turn') }}", "chat template of .*no system turn"),
+        ("chat_template.jinja", "{% if", "chat template of"),
+    ],
+)
+def test_a_malformed_file(folder, command, name, content, message):
+    edit(folder / name, content)
+    assert_one_line(command("w5"), message)
+
+
+@pytest.mark.parametrize("kind", ["TokenizersBackend", "GPT2Tokenizer", "LlamaTokenizer", "T5Tokenizer"])
+def test_a_missing_vocabulary(folder, command, kind):
+    (folder / "tokenizer.json").unlink()
+    edit(folder / "tokenizer_config.json", {"tokenizer_class": kind, "chat_template": "<s>{{ messages[0].content }}"})
+    assert_one_line(command("w5"), "tokenizer files of .* missing")
+
+
+def test_unused_tensors_are_a_warning_of_one_line(folder, command):
+    edit(folder / "config.json", {"num_hidden_layers": 1})
+    status, _, err = command("w5")
+    assert status == 0
+    assert re.search(r"^narrowgauge: warning: the model does not use 9 .* these weights$", err, re.M)
+
+
+def test_a_checkpoint_that_asks_for_several_answers_gives_one(folder, command):
+    expected = command("w5")[:2]
+    edit(folder / "generation_config.json", {"do_sample": True, "num_beams": 4, "num_return_sequences": 2})
+    assert command("w5")[:2] == expected
 
 
 def test_a_wrong_folder(command, tmp_path):

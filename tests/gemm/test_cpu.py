@@ -95,9 +95,23 @@ def test_non_finite_input_spoils_only_its_row(value, bits, group_size):
     assert_product(y[::2], x[::2], case.values())
 
 
-def test_meta_device():
+def test_the_reference_ignores_autocast(device):
+    weight, x = make_case((64, 128)).weight().to(device), inputs(2, 128, dtype=torch.float16).to(device)
+    expected = ng.reference.linear(x, weight, activation="gelu")
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(ng.reference.linear(x, weight, activation="gelu"), expected)
+
+
+def test_torch_func_gradients_raise():
+    weight = make_case((64, 128)).weight()
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda x: ng.linear(x, weight).sum())(inputs(2, 128))
+
+
+@pytest.mark.parametrize("linear", [ng.linear, ng.reference.linear])
+def test_meta_device(linear):
     weight = make_case((64, 128)).weight().to("meta")
-    y = ng.linear(inputs(2, 128).to("meta"), weight)
+    y = linear(inputs(2, 128).to("meta"), weight)
     assert (y.shape, y.device.type) == ((2, 64), "meta")
 
 

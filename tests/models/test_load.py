@@ -55,6 +55,8 @@ def test_the_default_dtype_has_a_fast_path(device, tmp_path, stored):
     [
         ({"weights": "int2"}, "weights is 'int2'"),
         ({"dtype": torch.int8}, "dtype is torch.int8"),
+        ({"weights": "int8", "skip": None}, "skip is None"),
+        ({"device": "meta"}, "device is 'meta'"),
         ({"device": "gpu"}, "device is 'gpu'"),
         ({"device": "cuda:99"}, "device is 'cuda:99'"),
     ],
@@ -77,6 +79,26 @@ def test_a_bad_tensor_is_named(folder, replacement):
     save_file(tensors | replacement, folder / "model.safetensors")
     with pytest.raises(ValueError, match=TENSOR):
         ng.load(folder, weights="int8")
+
+
+def test_unused_tensors_are_reported(folder):
+    edit_config(folder, num_hidden_layers=1)
+    with pytest.warns(UserWarning, match=r"does not use 9 .* model\.layers\.1\.") as caught:
+        ng.load(folder)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_extras_that_transformers_ignores_are_not_reported(folder):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)}, folder / "model.safetensors")
+    ng.load(folder, device="cpu")
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_checkpoint(folder, monkeypatch):
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda *_, **__: torch.empty(1 << 50))
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        ng.load(folder)
 
 
 def test_pickled_weights_are_not_read(folder):

@@ -119,6 +119,8 @@ def test_bad_input_changes_nothing():
         ({}, r"1\.weight holds NaN"),
         ({"weights": "fp4"}, "weights is 'fp4'"),
         ({"weights": None}, "weights is None"),
+        ({"skip": None}, "skip is None"),
+        ({"skip": [model[0]]}, r"skip is \[Linear"),
         ({"skip": ["head"]}, "skip holds 'head'"),
         ({"skip": ["0", "1"]}, "no linear layer"),
     ]:

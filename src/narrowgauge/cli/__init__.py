@@ -3,10 +3,12 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import torch
 
+from ..models.load import is_out_of_memory
 from . import bench, doctor, generate
 
 # Each has `configure(parser)`, `run(args) -> int` and a one-line docstring, which is its help.
@@ -26,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.configure(subparser)
     args = parser.parse_args(argv)
     try:
-        status: int = args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            status: int = args.run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -36,16 +40,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
         return PIPE_CLOSED
     except (ValueError, OSError, ImportError) as error:
-        return _fail(" ".join(str(error).split()))
+        return _fail(str(error))
     except torch.OutOfMemoryError:
         return _fail("the GPU is out of memory; free some, or ask for less (a smaller model, int4, --device cpu)")
     except (MemoryError, RuntimeError) as error:
-        # PyTorch has no class for the host running out.
-        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         return _fail("this machine is out of memory; free some, or use a smaller model")
 
 
+def _say(message: str) -> None:
+    print("narrowgauge:", *message.split(), file=sys.stderr)
+
+
 def _fail(message: str) -> int:
-    print(f"narrowgauge: {message}", file=sys.stderr)
+    _say(message)
     return 1

@@ -1,16 +1,18 @@
 """Answer a prompt with a quantised model, and report its speed and memory."""
 
 import argparse
-import math
 import sys
 import time
 from typing import Any
 
 import torch
 
-from ..models.load import import_transformers, load, load_config
+from ..models.load import blame, import_transformers, load, load_config
 from ..nn import QuantizedLinear
 from ..nn.config import PRESETS
+
+# Logits are divided by the temperature in fp32, which must neither overflow nor give NaN.
+COLDEST, HOTTEST = 1e-6, 1e6
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,27 +31,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens is {args.max_new_tokens}; it must be at least 1")
-    if not 0 <= args.temperature < math.inf:
-        raise ValueError(f"--temperature is {args.temperature}; it must be 0 or more, and finite")
-    prompt = sys.stdin.read() if args.prompt == "-" and not sys.stdin.isatty() else args.prompt
-    if prompt.strip() in ("", "-"):
-        raise ValueError("the prompt is empty; give it after the model's name or on standard input")
+    if args.temperature != 0 and not COLDEST <= args.temperature <= HOTTEST:
+        raise ValueError(f"--temperature is {args.temperature}; it must be 0, or from {COLDEST:g} to {HOTTEST:g}")
+    if args.seed is not None and not -(2**63) <= args.seed < 2**64:
+        raise ValueError(f"--seed is {args.seed}; it must fit in 64 bits")
+    prompt = read_prompt(args.prompt)
 
     transformers = import_transformers()
-    from safetensors import SafetensorError
-
-    transformers.logging.set_verbosity_error()  # what matters in its warnings is raised as an error below
+    transformers.logging.set_verbosity_error()  # what matters in its warnings is reported below or by `load`
     # The prompt is checked before the weights are downloaded.
-    context = getattr(load_config(args.model).get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
-    tokens = encode(tokenizer, prompt)
+    config = load_config(args.model).get_text_config()
+    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    tokenizer = load_tokenizer(args.model)
+    with blame(f"the {'chat template' if tokenizer.chat_template else 'tokenizer'} of {args.model} refused the prompt"):
+        tokens = encode(tokenizer, prompt)
     if not 0 < tokens.shape[1] < context:
         raise ValueError(f"the prompt has {tokens.shape[1]} tokens; this model takes from 1 to {context - 1}")
+    if (highest := int(tokens.max())) >= getattr(config, "vocab_size", sys.maxsize):
+        raise ValueError(f"the tokenizer gave token {highest}; this model has only {config.vocab_size}")
     weights = None if args.weights == "none" else args.weights
-    try:
-        model = load(args.model, weights=weights, dtype=args.dtype and getattr(torch, args.dtype), device=args.device)
-    except SafetensorError as error:
-        raise ValueError(f"the weights of {args.model} are damaged: {error}") from error
+    model = load(args.model, weights=weights, dtype=args.dtype and getattr(torch, args.dtype), device=args.device)
 
     if args.seed is not None:
         torch.manual_seed(args.seed)
@@ -59,6 +60,26 @@ def run(args: argparse.Namespace) -> int:
     print(f"\n{clock.summary()} on {model.device}", file=sys.stderr)
     print(f"weights: {before / 1e6:,.1f} MB before, {after / 1e6:,.1f} MB after", file=sys.stderr)
     return 0
+
+
+def read_prompt(argument: str) -> str:
+    try:
+        prompt = sys.stdin.read() if argument == "-" and not sys.stdin.isatty() else argument
+        prompt.encode()  # Python passes undecodable bytes on as surrogates
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
+        raise ValueError(f"the prompt is not valid {error.encoding.upper()}; convert it first") from error
+    if prompt.strip() in ("", "-"):
+        raise ValueError("the prompt is empty; give it after the model's name or on standard input")
+    return prompt
+
+
+def load_tokenizer(name: str) -> Any:
+    with blame(f"the tokenizer files of {name} are missing or damaged"):
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without its files, transformers builds a tokenizer of special tokens and at most a word separator.
+    if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) <= 1:
+        raise ValueError(f"the tokenizer files of {name} are missing or hold no vocabulary; add its tokenizer.json")
+    return tokenizer
 
 
 def encode(tokenizer: Any, prompt: str) -> torch.Tensor:
@@ -75,7 +96,8 @@ def answer(model: Any, tokens: torch.Tensor, streamer: Any, max_new_tokens: int,
         tokens,
         attention_mask=torch.ones_like(tokens),
         max_new_tokens=max_new_tokens,
-        num_beams=1,  # a checkpoint may ask for beams, which cannot be streamed
+        num_beams=1,  # a checkpoint may ask for beams or several answers, which cannot be streamed
+        num_return_sequences=1,
         do_sample=temperature > 0,
         temperature=temperature or None,
         streamer=streamer,

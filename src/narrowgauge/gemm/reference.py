@@ -1,5 +1,7 @@
 """The PyTorch form of `linear`."""
 
+from contextlib import nullcontext
+
 import torch
 
 from ..formats.int_weight import IntWeight
@@ -20,9 +22,11 @@ def linear(
     inputs: str = "auto",
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`narrowgauge.linear` on the dense fp32 weight, on any device."""
+    """`narrowgauge.linear` on the dense fp32 weight, on any device and regardless of autocast."""
     epilogue = Epilogue(activation, gated, combine, post)
     check_kinds(x, w, bias, residual, out, inputs)
     check_linear(x, w, bias, residual, out, epilogue)
-    result = epilogue.apply(x.float() @ w.dequantize().T, bias, residual).to(x.dtype)
+    kind = x.device.type
+    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
+        result = epilogue.apply(x.float() @ w.dequantize().T, bias, residual).to(x.dtype)
     return result if out is None else out.copy_(result)

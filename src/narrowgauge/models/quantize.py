@@ -10,7 +10,7 @@ import torch
 from ..nn import QuantizedLinear
 from ..nn.config import IntConfig, check_weights, config_for
 from ..quantize.weights import check_weight, quantize_weight
-from .selection import HEAD, is_conv1d, select_layers
+from .selection import HEAD, check_skip, is_conv1d, select_layers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -25,7 +25,7 @@ def quantize_model(model: Model, *, weights: str | IntConfig = "int4", skip: str
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module (see load)")
     check_weights(weights)
     refuse_foreign_quantization(getattr(model, "config", None))
-    replace_layers(model, weights, skip)
+    replace_layers(model, weights, check_skip(skip))
     return model
 
 
@@ -38,7 +38,7 @@ def refuse_foreign_quantization(config: Any) -> None:
 def replace_layers(
     model: torch.nn.Module,
     weights: str | IntConfig,
-    skip: str | Iterable[str],
+    skip: list[str],
     device: torch.device | None = None,
     progress: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> None:

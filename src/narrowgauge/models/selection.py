@@ -16,12 +16,19 @@ def is_conv1d(module: torch.nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def select_layers(model: torch.nn.Module, skip: str | Iterable[str]) -> list[list[str]]:
+def check_skip(skip: str | Iterable[str]) -> list[str]:
+    names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"skip is {skip!r}; it must be a module's name, several names, or () to skip nothing")
+    return names
+
+
+def select_layers(model: torch.nn.Module, skip: list[str]) -> list[list[str]]:
     """For each layer to quantise, every name that it has in `model`. Warns about layers that cannot be."""
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names[module].append(name)
-    skipped = _skipped(model, names, [skip] if isinstance(skip, str) else list(skip))
+    skipped = _skipped(model, names, skip)
     selected, left = [], defaultdict(list)
     for module, aliases in names.items():
         if module in skipped or isinstance(module, QuantizedLinear) or _is_adapter(aliases[0]):

@@ -20,6 +20,7 @@ from triton.runtime.jit import mangle_type
 
 from .card import Card, current_index
 from .compat import encode_tensor_map, explain
+from .kernel_cache import compile_checked
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Kernel:
             "launch_pdl": overlap and card.overlaps_launches,
         }
         try:
-            self.compiled = triton.compile(source, GPUTarget("cuda", card.capability, 32), options)
+            self.compiled = compile_checked(source, GPUTarget("cuda", card.capability, 32), options)
         except Exception as error:
             raise RuntimeError(explain(error)) from error
         self.shared_bytes = max(shared_bytes, self.compiled.metadata.shared)
