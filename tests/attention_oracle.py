@@ -127,6 +127,10 @@ def separate_pools(empty, pages, page_size, heads, dim):
     return empty(pages, page_size, heads, dim), empty(pages, page_size, heads, dim)
 
 
+def vllm(empty, pages, page_size, heads, dim):
+    return empty(pages, heads, page_size, 2 * dim).transpose(1, 2).chunk(2, -1)
+
+
 @dataclass
 class Settings:
     """Tests keep to these defaults where they can, because most changes compile another kernel."""
@@ -287,6 +291,7 @@ class Problem:
         self.table[live] = self._indices(1 + torch.randperm(count + 2, generator=self.generator)[:count])
         if s.addressing == "csr":
             listed = live[:, 0].flip(1).cumsum(1).flip(1) > 0
+            listed |= self._arange(width) * s.page_size < self.lengths[:, None]
             self.page_offsets = self._indices([0, *listed.sum(1).cumsum(0).tolist()])
             self.page_indices = torch.cat([self.table[:, 0][listed], self._garbage(3)])
         entries = self._arange(self.longest) // s.page_size
