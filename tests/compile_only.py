@@ -30,13 +30,17 @@ def compile_only(capability):
         assert len(arguments) == len(kernel.launcher_signature())
         kernels.append(kernel)
 
+    def allocate(shape, strides, dtype):
+        assert type(shape) is tuple and type(strides) is tuple, "the real allocator takes no torch.Size"
+        return torch.empty(shape, dtype=dtype)
+
     with ExitStack() as stack:
         for owner, name, value in (
             (launch.Kernel, "__call__", record),
             (launch, "encode_tensor_map", lambda tiles, _: (None, *tiles.shape, *tiles.strides)),
             (card, "card", lambda index: CARDS[capability]),
             (card, "current_index", lambda: None),
-            (card, "allocate", lambda shape, strides, dtype: torch.empty(shape, dtype=dtype)),
+            (card, "allocate", allocate),
             (card, "current_stream", lambda index: 0),
             (int_weight, "_layout", lambda device: fragments),
             (torch.cuda, "device", nullcontext),

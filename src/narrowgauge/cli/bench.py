@@ -1,15 +1,18 @@
 """Time the kernels on this GPU, beside PyTorch and any peer that is installed."""
 
 import argparse
-import importlib.metadata
+import importlib
 import json
 import re
 import statistics
+from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import torch
 
+Record = dict[str, Any]
 LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 
 
@@ -26,20 +29,62 @@ def _count(text: str) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    parser.add_argument("op", nargs="?", choices=["linear", "attention"], default="linear", help="default: linear")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="also write the results as JSON")
+    attention = parser.add_argument_group("for attention")
+    attention.add_argument("--cases", nargs="+", metavar="PATTERN", default=["*"], help="such as '64x*' or 'merge-*'")
+    linear = parser.add_argument_group("for linear")
+    linear.add_argument(
         "--shapes", nargs="+", type=_shape, default=LLAMA_8B, metavar="OUTxIN", help="default: Llama-3-8B's"
     )
-    parser.add_argument("--rows", nargs="+", type=_count, default=[1, 16, 64, 256, 4096], help="default: %(default)s")
-    parser.add_argument("--weights", nargs="+", choices=["int4", "int8"], default=["int4", "int8"])
-    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument(
+    linear.add_argument("--rows", nargs="+", type=_count, default=[1, 16, 64, 256, 4096], help="default: %(default)s")
+    linear.add_argument("--weights", nargs="+", choices=["int4", "int8"], default=["int4", "int8"])
+    linear.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    linear.add_argument(
         "--options", action="store_true", help="time zero points, groups and epilogues instead of peers"
     )
-    parser.add_argument("--output", type=Path, metavar="FILE", help="also write the results as JSON")
 
 
 def _line(cells: list[Any]) -> str:
-    return " ".join(f"{cell:>12.2f}" if isinstance(cell, float) else f"{cell:>12}" for cell in cells)
+    return " ".join(
+        f"{cell:>12.2f}" if isinstance(cell, float) else f"{'-' if cell is None else cell!s:>12}" for cell in cells
+    )
+
+
+def _linear(args: argparse.Namespace, limits: Any) -> Iterator[Record]:
+    from ..bench import linear
+
+    suite = linear.cost_of_options if args.options else linear.against_peers
+    for weights in args.weights:
+        for shape in args.shapes:
+            dense = torch.randn(shape, dtype=getattr(torch, args.dtype), device="cuda") * shape[1] ** -0.5
+            yield from suite(dense, int(weights[3:]), args.rows, limits)
+            torch.cuda.empty_cache()
+
+
+def _attention(args: argparse.Namespace, limits: Any) -> Iterator[Record]:
+    from ..bench import attention, attention_cases
+
+    def wanted(name: str) -> bool:
+        return any(fnmatch(name, pattern) for pattern in args.cases)
+
+    cases, tokens = attention_cases.standard_cases(), [count for count in (1, 32, 1024) if wanted(f"merge-{count}")]
+    if not tokens and not any(wanted(case.name) for case in cases):
+        names = ", ".join(dict.fromkeys(case.name for case in cases))
+        raise ValueError(f"--cases matches nothing; the cases are {names}, merge-1, merge-32 and merge-1024")
+    yield from attention.against_peers([case for case in cases if wanted(case.name)], limits)
+    yield from attention.merging(tokens, limits)
+
+
+def _print_means(args: argparse.Namespace, records: list[Record]) -> None:
+    for weights in args.weights:
+        means = {
+            rows: statistics.geometric_mean(
+                r["speedup"] for r in records if (r["weights"], r["rows"]) == (weights, rows)
+            )
+            for rows in args.rows
+        }
+        print(f"{weights} mean speedup by rows:", ", ".join(f"{rows}: {mean:.2f}x" for rows, mean in means.items()))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,44 +92,31 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("bench needs an NVIDIA GPU, and PyTorch sees none (`narrowgauge doctor` says more)")
     if args.output:
         args.output.parent.mkdir(parents=True, exist_ok=True)
-    from ..bench import ceilings, linear, linear_peers
+    from ..bench import attention_peers, ceilings, linear_peers
 
     torch.manual_seed(0)
-    limits = ceilings.measure()
-    versions = {
-        name: importlib.import_module(name).__version__ for name in ("torch", "triton")
-    } | linear_peers.versions()
-    setup = {"card": torch.cuda.get_device_name(), **versions, "dtype": args.dtype, **limits._asdict()}
+    limits, is_linear = ceilings.measure(), args.op == "linear"
+    versions = {name: importlib.import_module(name).__version__ for name in ("torch", "triton")}
+    versions |= linear_peers.versions() | {"dtype": args.dtype} if is_linear else attention_peers.versions()
+    setup = {"card": torch.cuda.get_device_name(), **versions, **limits._asdict()}
     print(
         ", ".join(
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in setup.items()
         )
     )
 
-    suite = linear.cost_of_options if args.options else linear.against_peers
-    records: list[dict[str, Any]] = []
-    for weights in args.weights:
-        for shape in args.shapes:
-            dense = torch.randn(shape, dtype=getattr(torch, args.dtype), device="cuda") * shape[1] ** -0.5
-            for record in suite(dense, int(weights[3:]), args.rows, limits):
-                if not records:
-                    print(_line(list(record)))
-                print(_line(list(record.values())), flush=True)
-                records.append(record)
-            torch.cuda.empty_cache()
-
-    if not args.options:
-        for weights in args.weights:
-            means = {
-                rows: statistics.geometric_mean(
-                    r["speedup"] for r in records if (r["weights"], r["rows"]) == (weights, rows)
-                )
-                for rows in args.rows
-            }
-            print(f"{weights} mean speedup by rows:", ", ".join(f"{rows}: {mean:.2f}x" for rows, mean in means.items()))
-    if args.output:
-        rounded = [
-            {name: round(v, 3) if isinstance(v, float) else v for name, v in r.items()} for r in (setup, *records)
-        ]
-        args.output.write_text(json.dumps({"setup": rounded[0], "results": rounded[1:]}, indent=1) + "\n")
+    records: list[Record] = []
+    for record in (_linear if is_linear else _attention)(args, limits):
+        shown = {name: value for name, value in record.items() if not isinstance(value, dict)}
+        if not records:
+            print(_line(list(shown)))
+        print(_line(list(shown.values())), flush=True)
+        records.append(record)
+        if args.output:  # after each record, so that an interrupted run loses nothing
+            rounded = [
+                {name: round(v, 3) if isinstance(v, float) else v for name, v in r.items()} for r in (setup, *records)
+            ]
+            args.output.write_text(json.dumps({"setup": rounded[0], "results": rounded[1:]}, indent=1) + "\n")
+    if is_linear and not args.options:
+        _print_means(args, records)
     return 0

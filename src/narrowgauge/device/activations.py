@@ -3,13 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .ptx import reciprocal
+
 
 @gluon.jit
 def _logistic(exponent: gl.tensor) -> gl.tensor:
     """1 / (1 + 2^exponent)."""
-    return gl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + gl.exp2(exponent)], gl.float32, True, 1
-    )
+    return reciprocal(1.0 + gl.exp2(exponent))
 
 
 @gluon.jit

@@ -12,6 +12,13 @@ class Matrix(NamedTuple):
     width: Any
 
 
+class View(NamedTuple):
+    """A tensor of any rank."""
+
+    start: Any
+    strides: Any
+
+
 class Target(NamedTuple):
     """The epilogue's."""
 

@@ -14,10 +14,11 @@ def raise_flag(flag: gl.tensor, raised: gl.tensor) -> None:
 
 
 @gluon.jit
-def await_flag(flag: gl.tensor, raised: gl.tensor) -> None:
-    """And lower it."""
+def await_flag(flag: gl.tensor, raised: gl.tensor, active: gl.tensor) -> None:
+    """And lower it. Each `active` lane may have another."""
     gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b64 seen; again: ld.acquire.gpu.global.b64 seen, [$1]; setp.ne.b64 p, seen, $2;"
-        "@p bra again; bar.warp.sync -1; st.relaxed.gpu.global.b64 [$1], 0; }",
-        "=r,l,l", [flag, raised], gl.int32, False, 1,
+        "{ .reg .pred p, q; .reg .b64 seen; setp.ne.b32 q, $3, 0; mov.b64 seen, $2;"
+        "again: @q ld.acquire.gpu.global.b64 seen, [$1]; setp.ne.b64 p, seen, $2; @p bra again;"
+        "bar.warp.sync -1; @q st.relaxed.gpu.global.b64 [$1], 0; }",
+        "=r,l,l,r", [flag, raised, gl.to_tensor(active).to(gl.int32)], gl.int32, False, 1,
     )  # fmt: skip

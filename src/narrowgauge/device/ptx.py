@@ -10,6 +10,29 @@ def execute(TEXT: gl.constexpr) -> None:
 
 
 @gluon.jit
+def log2(x: gl.tensor) -> gl.tensor:
+    """Within 2^-22, in one instruction where Gluon's takes thirty."""
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def pinned(address: gl.tensor) -> gl.tensor:
+    """Opaque to LLVM, so that constants added to it stay immediates and do not each take a register."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [address], gl.int32, True, 1)
+
+
+@gluon.jit
+def unhoisted(value: gl.tensor) -> gl.tensor:
+    """What is worked out from this scalar stays here. LLVM would keep it in registers all through an outer loop."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [gl.to_tensor(value)], gl.int32, False, 1)
+
+
+@gluon.jit
 def shared_base() -> gl.tensor:
     """The address of the block's dynamic shared memory, where Gluon's own buffers lie too."""
     return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)

@@ -58,7 +58,7 @@ def collect(sums: gl.tensor, work: Work, tile: gl.tensor, scratch: gl.tuple) -> 
     rank = last_rank(work, tile)
     while (tile < work.shared_tiles) & (rank > block_rank()):
         places, real, flags = _slot(values, work, rank, scratch)
-        await_flag(flags, scratch[2])
+        await_flag(flags, scratch[2], True)
         values += gl.load(places, real, cache_modifier=".cg")
         rank -= 1
     return _as_sums(values, sums)

@@ -1,0 +1,1 @@
+"""Decode attention, its cache, RoPE, and the merging of partial results."""

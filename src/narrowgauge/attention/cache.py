@@ -1,0 +1,154 @@
+"""`KVCache`."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..runtime.plans import kinds
+from ..runtime.sizes import ceil_div
+from ..runtime.tracing import needs_dispatcher
+from . import dispatch, ops, plain
+from .checks import INDICES, check_append, check_storage, expect, expect_tensor, pair, refuse_gradients
+from .operands import LARGEST_CODE, Appended, Optional, Storage
+from .rope import Rope, unpack
+
+OneOrPair = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+class KVCache:
+    """The caller's keys and values, and how to find a row's tokens in them. Nothing is copied.
+
+    Args:
+        k, v: `[pages, page_size, kv_heads, dim]`, or `[batch, max_len, kv_heads, dim]` without a table. Any strides.
+            fp16, bf16, FP8 e4m3 or int8.
+        page_table: `[batch, pages]`, or a pair of them for K and V. Unused entries may hold anything.
+        k_scale, v_scale: fp32 factors of the stored values: 0-d, `[kv_heads]`, or `k.shape[:-1]` in an 8-bit cache.
+    """
+
+    def __init__(
+        self,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        page_table: OneOrPair | None = None,
+        *,
+        k_scale: Optional = None,
+        v_scale: Optional = None,
+    ) -> None:
+        tables = pair("page_table", page_table) if isinstance(page_table, (tuple, list)) else (page_table, None)
+        self._storage = Storage(k, v, tables[0], tables[1], None, k_scale, v_scale)
+        check_storage(self._storage)
+
+    @classmethod
+    def from_csr(
+        cls,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        page_offsets: torch.Tensor,
+        page_indices: torch.Tensor,
+        *,
+        k_scale: Optional = None,
+        v_scale: Optional = None,
+    ) -> "KVCache":
+        """Row r's pages are `page_indices[page_offsets[r] : page_offsets[r + 1]]`."""
+        expect_tensor("page_offsets", page_offsets)
+        expect_tensor("page_indices", page_indices)
+        cache = object.__new__(cls)
+        cache._storage = Storage(k, v, page_indices, None, page_offsets, k_scale, v_scale)
+        check_storage(cache._storage)
+        return cache
+
+    @classmethod
+    def allocate(
+        cls,
+        batch: int,
+        max_len: int,
+        kv_heads: int,
+        dim: int,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        page_size: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> "KVCache":
+        """Zeros. An 8-bit cache gets a scale for each token and head, and a paged one a table of pages in order."""
+        if min(batch, max_len) < 0 or min(kv_heads, dim, 1 if page_size is None else page_size) < 1:
+            sizes = f"{batch}, {max_len}, {kv_heads}, {dim} and {page_size}"
+            raise ValueError(f"batch, max_len, kv_heads, dim and page_size are {sizes}; they must be positive")
+        table, pages, tokens = None, batch, max_len
+        if page_size is not None:
+            width = ceil_div(max_len, page_size)
+            pages, tokens = batch * width, page_size
+            table = torch.arange(pages, dtype=torch.int32, device=device).view(batch, width)
+        k, v = (torch.zeros(pages, tokens, kv_heads, dim, dtype=dtype, device=device) for _ in "kv")
+        if dtype not in LARGEST_CODE:
+            return cls(k, v, table)
+        # A head's scales lie together, as they are read.
+        k_scale, v_scale = (torch.ones(pages, kv_heads, tokens, dtype=torch.float32, device=device).mT for _ in "kv")
+        return cls(k, v, table, k_scale=k_scale, v_scale=v_scale)
+
+    @property
+    def k(self) -> torch.Tensor:
+        return self._storage.k
+
+    @property
+    def v(self) -> torch.Tensor:
+        return self._storage.v
+
+    @property
+    def k_scale(self) -> Optional:
+        return self._storage.k_scale
+
+    @property
+    def v_scale(self) -> Optional:
+        return self._storage.v_scale
+
+    @property
+    def page_table(self) -> OneOrPair | None:
+        _, _, k_table, v_table, page_offsets, _, _ = self._storage
+        if k_table is None or page_offsets is not None:
+            return None
+        return k_table if v_table is None else (k_table, v_table)
+
+    @cached_property
+    def _kind(self) -> tuple[Any, ...]:
+        return kinds(self._storage)
+
+    def slots(self, rows: torch.Tensor, positions: torch.Tensor) -> OneOrPair:
+        """For `append`: where these positions of these rows lie, or -1 past the tables. The two broadcast."""
+        for name, tensor in (("rows", rows), ("positions", positions)):
+            expect_tensor(name, tensor)
+            expect(name, tensor, [tensor.shape], INDICES, self.k.device)
+        if any(a != b and a != 1 and b != 1 for a, b in zip(rows.shape[::-1], positions.shape[::-1], strict=False)):
+            shapes = f"{list(rows.shape)} and {list(positions.shape)}"
+            raise ValueError(f"rows and positions have shapes {shapes}; they must broadcast")
+        found = plain.find_slots(self._storage, rows, positions)
+        return found[0] if self._storage.v_table is None else found
+
+    def append(self, k: torch.Tensor, v: torch.Tensor, slots: OneOrPair, *, rope: Rope | None = None) -> None:
+        """Quantise and store `[..., kv_heads, dim]`, with k rotated first if there is a `rope`.
+
+        A token's slot is `page * page_size + offset`, or `row * max_len + position` without a table. A slot outside the
+        cache, such as -1, is skipped. A cache with two tables takes a pair.
+        """
+        appended, style = describe_append(self, k, v, slots, rope)
+        if needs_dispatcher(*self._storage, *appended):
+            check_append(self._storage, appended)
+            ops.append(*self._storage, list(appended), style)
+        else:
+            dispatch.append(self._storage, self._kind, appended, style)
+
+
+def storage_of(cache: KVCache) -> Storage:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache is a {type(cache).__name__}; it must be a KVCache")
+    return cache._storage
+
+
+def describe_append(
+    cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: OneOrPair, rope: Rope | None
+) -> tuple[Appended, str | None]:
+    storage, (rotation, style) = storage_of(cache), unpack(rope)
+    refuse_gradients("append", k, v, *storage, *rotation)
+    if isinstance(slots, (tuple, list)) or storage.v_table is not None:
+        return Appended(k, v, *pair("slots", slots), *rotation), style
+    return Appended(k, v, slots, slots, *rotation), style

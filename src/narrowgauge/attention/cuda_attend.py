@@ -1,0 +1,174 @@
+"""`attention` on an NVIDIA GPU. With shared prefixes, one launch takes each row's own tokens and a second the rest."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..runtime import card as cards
+from ..runtime.binding import Address, Bound, address, integer, real
+from ..runtime.launch import Scalar
+from ..runtime.scratch import Scratch
+from ..runtime.strides import overlap
+from . import binding, config
+from .binding import view
+from .kernels.arguments import Batch, Grid, Inputs, Results, Tables
+from .kernels.attend import attend
+from .operands import MOST_TOKENS, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype
+from .settings import Problem
+
+LOG2_E = math.log2(math.e)
+NAMES = (*Storage._fields, *Operands._fields, "out", "lse", "own_out", "own_lse", "partials", "flags", "raised")
+SCRATCH = (address("partials", torch.float32, True), address("flags", torch.int64), Address(Scalar("i64"), "raised"))
+
+
+def _tables(storage: Storage, beam_table: Optional) -> Tables:
+    entries = 0 if storage.k_table is None else storage.k_table.shape[-1]
+    tables = (view(name, getattr(storage, name)) for name in ("k_table", "v_table", "page_offsets"))
+    beam_width = 1 if beam_table is None else beam_table.shape[1]
+    return Tables._make((*tables, integer(entries), view("beam_table", beam_table), integer(beam_width)))
+
+
+def _batch(storage: Storage, operands: Operands, window: int | None) -> Batch:
+    tokens, rows, mask, beams = operands.q.shape[:-2].numel(), storage.rows, operands.mask, operands.beam_table
+    most_new = tokens // rows if operands.q_offsets is None else tokens
+    if mask is not None:
+        most_new = min(most_new, mask.shape[-2], mask.shape[-1] * mask_bits(mask))
+    return Batch(
+        lengths=view("lengths", operands.lengths),
+        q_offsets=view("q_offsets", operands.q_offsets),
+        shared_lengths=view("shared_lengths", operands.shared_lengths if rows else None),
+        page_lists=()
+        if storage.page_offsets is None
+        else (view("page_offsets", storage.page_offsets), integer(storage.k.shape[1])),
+        window=() if window is None else (integer(min(window, MOST_TOKENS)),),
+        mask=view("mask", mask),
+        rows=integer(rows),
+        tokens=integer(tokens),
+        most_new=integer(most_new),
+        sharers=integer(1 if operands.shared_lengths is None or not rows else rows // len(operands.shared_lengths)),
+        capacity=integer(storage.capacity if beams is None else min(storage.capacity, beams.shape[2])),
+    )
+
+
+def _inputs(operands: Operands, options: Options, views: binding.TokenViews) -> Inputs:
+    scale, cap = operands.q.shape[-1] ** -0.5 if options.scale is None else options.scale, options.softcap
+    return Inputs(
+        q=views("q", operands.q),
+        k=views("new_k", operands.new_k),
+        v=views("new_v", operands.new_v),
+        angles=binding.angle_arguments(Rotation(*operands[-3:]), views),
+        scale=real(scale * LOG2_E if cap is None else scale / cap),
+        cap=() if cap is None else (real(cap * LOG2_E),),
+    )
+
+
+def _typical_new(batch: Batch) -> int:
+    """Packed rows' counts are on the device. Twice their mean keeps most rows of an uneven batch to one tile."""
+    tokens, rows, most = batch.tokens.value, max(batch.rows.value, 1), batch.most_new.value
+    return max(min(most, 2 * tokens // rows, tokens - rows + 1), 1) if batch.q_offsets else most
+
+
+class _Launch:
+    def __init__(self, device: int, problem: Problem, heads: int, arguments: tuple[Any, ...]) -> None:
+        card, batch = cards.card(device), arguments[2]
+        sharers = batch.sharers.value if problem.prefix else 1
+        units = batch.rows.value // sharers + 2 * bool(batch.q_offsets)
+        settings = config.choose(problem, sharers * _typical_new(batch) * problem.group, units, card)
+        pace = config.pace(settings, heads, units, batch.capacity.value, card)
+        if batch.shared_lengths and not problem.prefix:
+            pace = pace._replace(lead=1 << 29)  # the two launches run side by side
+        blocks = pace.runs * heads
+        self._scratch = Scratch(blocks * settings.slot_floats * (pace.runs > 1), blocks * settings.warps)
+        grid = Grid._make(map(integer, (heads, *pace)))
+        self._bound = Bound(attend, device, (*arguments, grid, SCRATCH), settings, blocks, NAMES)
+
+    def __call__(self, stream: int, addresses: list[int]) -> torch.Tensor:
+        """Returns the scratch memory, which a launch that may overlap this one must not be given."""
+        memory, scratch = self._scratch.allocate()
+        self._bound(stream, [*addresses, *scratch])
+        return memory
+
+
+class Attend(binding.OnDevice):
+    def __init__(self, storage: Storage, operands: Operands, options: Options, out: Optional) -> None:
+        q, (_, page_size, heads, dim) = operands.q, storage.k.shape
+        self._device, self._dtype, self._return_lse = (
+            q.device.index,
+            result_dtype(operands, options),
+            options.return_lse,
+        )
+        card = binding.card_for(q, storage.k.dtype, self._dtype)
+        result, lse = torch.empty(q.shape, dtype=self._dtype, device="meta"), torch.empty(q.shape[:-1], device="meta")
+        self._out_size, self._lse_size = binding.dense_size(q.shape), binding.dense_size(q.shape[:-1])
+        self._in_place = out is not None and binding.by_token(out, 2) is not None
+        self._views = binding.TokenViews()
+
+        cache, aligned = binding.cache_arguments(storage)
+        batch, inputs = _batch(storage, operands, options.window), _inputs(operands, options, self._views)
+        problem = Problem(
+            dim=dim,
+            aligned=aligned,
+            style=options.style,
+            overlap=card.overlaps_launches,
+            itemsize=storage.k.itemsize,
+            token_scales=(_by_token(storage.k_scale), _by_token(storage.v_scale)),
+            page_size=0 if storage.k_table is None else page_size,
+            group=q.shape[-2] // heads,
+            mask_bits=0 if operands.mask is None else mask_bits(operands.mask),
+            appends=operands.new_k is not None,
+            prefix=False,
+        )
+        flat_lse = lse.view(-1, q.shape[-2]).float()
+        results = Results(
+            out=self._views("out", out if self._in_place else result),
+            lse=view("lse", flat_lse) if options.return_lse else (),
+            out_scale=view("out_scale", operands.out_scale)
+            if options.out_factor is None
+            else (real(options.out_factor),),
+            sinks=view("sinks", operands.sinks),
+            earlier=(),
+        )
+        found = cache, _tables(storage, operands.beam_table), batch
+        self._prefixes = None
+        if batch.shared_lengths:
+            own = self._views("own_out", result.float()), view("own_lse", flat_lse)
+            arguments = *found, inputs._replace(k=(), v=()), results._replace(earlier=own)
+            self._prefixes = _Launch(self._device, replace(problem, prefix=True), heads, arguments)
+            results = Results(*own, (), (), ())
+        self._rows = _Launch(self._device, problem, heads, (*found, inputs, results))
+
+    def _run(self, storage: Storage, operands: Operands, out: Optional) -> tuple[torch.Tensor, Optional]:
+        if out is not None and self._in_place and (read := _overlapping(out, operands)):
+            operands = operands._replace(**{name: _moved(getattr(operands, name)) for name in read})
+        operands = self._views.prepare(operands)
+        if out is not None and self._in_place:
+            result = out
+            torch.autograd.graph.increment_version(out)
+        else:
+            result = cards.allocate(*self._out_size, self._dtype)
+        lse = cards.allocate(*self._lse_size, torch.float32) if self._return_lse else None
+        stream = cards.current_stream(self._device)
+        if self._prefixes is None:
+            self._rows(stream, binding.addresses((*storage, *operands, result, lse, None, None)))
+        else:
+            own = cards.allocate(*self._out_size, torch.float32), cards.allocate(*self._lse_size, torch.float32)
+            addresses = binding.addresses((*storage, *operands, result, lse, *own))
+            _held = self._rows(stream, addresses)
+            self._prefixes(stream, addresses)
+        return result if out is None or out is result else out.copy_(result), lse
+
+
+def _by_token(scale: Optional) -> bool:
+    return scale is not None and scale.ndim == 3
+
+
+def _overlapping(out: torch.Tensor, operands: Operands) -> list[str]:
+    return [name for name in ("q", "new_k", "new_v") if (t := getattr(operands, name)) is not None and overlap(out, t)]
+
+
+def _moved(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, which the plan is bound to."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())

@@ -1,0 +1,75 @@
+"""Runs the attention ops on real tensors. Triton is imported only for a GPU: it is slow to, and only Linux has it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..runtime.plans import Plan, Plans, kinds
+from . import checks, plain
+from .operands import Appended, Operands, Optional, Options, Rotation, Storage
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def _attend_plainly(options: Options, cache: Storage, operands: Operands, out: Optional) -> Pair:
+    result, lse = plain.attend(cache, operands, options)
+    return result if out is None else out.copy_(result), lse
+
+
+def _plan_attention(cache: Storage, operands: Operands, options: Options, out: Optional) -> Plan:
+    checks.check_attention(cache, operands, options, out)
+    if not cache.k.is_cuda or operands.q.numel() == 0:
+        return partial(_attend_plainly, options)
+    from .cuda_attend import Attend
+
+    return Attend(cache, operands, options, out)
+
+
+def _plan_append(cache: Storage, appended: Appended, style: str | None) -> Plan:
+    checks.check_append(cache, appended)
+    if not cache.k.is_cuda:
+        return partial(plain.append, style=style)
+    from .cuda_tokens import Append
+
+    return Append(cache, appended, style)
+
+
+def _plan_rotate(x: torch.Tensor, rotation: Rotation, style: str, out: Optional) -> Plan:
+    checks.check_rotate(x, rotation, out)
+    if not x.is_cuda:
+        return partial(plain.rotate, style=style)
+    from .cuda_tokens import Rotate
+
+    return Rotate(x, rotation, style)
+
+
+def _plan_merge(outs: torch.Tensor, stats: torch.Tensor, dim: int, base: float, scale: float) -> Plan:
+    checks.check_merge(outs, stats, dim, base, scale)
+    if not outs.is_cuda:
+        return partial(plain.merge, dim=dim, base=base, scale=scale)
+    from .cuda_merge import Merge
+
+    return Merge(outs, stats, dim, base, scale)
+
+
+_attention, _append, _rotate, _merge = map(Plans, (_plan_attention, _plan_append, _plan_rotate, _plan_merge))
+
+
+def attend(cache: Storage, cache_kind: tuple[Any, ...], operands: Operands, options: Options, out: Optional) -> Pair:
+    """The log-sum-exp may be missing unless it was asked for."""
+    key = cache_kind, kinds((*operands, out)), options
+    return _attention.find(key, cache, operands, options, out)(cache, operands, out)
+
+
+def append(cache: Storage, cache_kind: tuple[Any, ...], appended: Appended, style: str | None) -> None:
+    _append.find((cache_kind, kinds(appended), style), cache, appended, style)(cache, appended)
+
+
+def rotate(x: torch.Tensor, rotation: Rotation, style: str, out: Optional) -> torch.Tensor:
+    result = _rotate.find((kinds((x, out, *rotation)), style), x, rotation, style, out)(x, rotation)
+    return result if out is None else out.copy_(result)
+
+
+def merge(outs: torch.Tensor, stats: torch.Tensor, dim: int, base: float, scale: float) -> Pair:
+    return _merge.find((kinds((outs, stats)), dim, base, scale), outs, stats, dim, base, scale)(outs, stats)

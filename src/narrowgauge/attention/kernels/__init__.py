@@ -1,0 +1,1 @@
+"""The Gluon kernels of attention, and the parts that only they use."""

@@ -1,0 +1,75 @@
+"""The attention ops as PyTorch custom ops, for the compiler."""
+
+from typing import Any
+
+import torch
+
+from ..runtime.plans import kinds
+from . import dispatch
+from .operands import Appended, Operands, Options, Rotation, Storage, result_dtype
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+_WRITTEN = ("k", "v", "k_scale", "v_scale")
+_STORAGE = (
+    "Tensor{0} k, Tensor{1} v, Tensor? k_table, Tensor? v_table, Tensor? page_offsets, "
+    "Tensor{2}? k_scale, Tensor{3}? v_scale"
+)
+_READS, _WRITES = _STORAGE.format(*[""] * 4), _STORAGE.format("(a!)", "(b!)", "(c!)", "(d!)")
+_ATTEND = "Tensor?[] operands, float? scale, SymInt? window, float? softcap, float? out_factor, str? style"
+
+
+def _records(arguments: tuple[Any, ...]) -> tuple[Storage, Operands, Options]:
+    return Storage(*arguments[:7]), Operands(*arguments[7]), Options._make((*arguments[8:], True))
+
+
+def _attend(*arguments: Any) -> Pair:
+    cache, operands, options = _records(arguments)
+    return dispatch.attend(cache, kinds(cache), operands, options, None)
+
+
+def _attend_fake(*arguments: Any) -> Pair:
+    _, operands, options = _records(arguments)
+    q = operands.q
+    return q.new_empty(q.shape, dtype=result_dtype(operands, options)), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+def _append(*arguments: Any) -> None:
+    cache = Storage(*arguments[:7])
+    dispatch.append(cache, kinds(cache), Appended(*arguments[7]), arguments[8])
+
+
+attend = torch.library.custom_op(
+    "narrowgauge::attend", _attend, mutates_args=(), schema=f"({_READS}, {_ATTEND}) -> (Tensor, Tensor)"
+)
+append_and_attend = torch.library.custom_op(
+    "narrowgauge::append_and_attend",
+    _attend,
+    mutates_args=_WRITTEN,
+    schema=f"({_WRITES}, {_ATTEND}) -> (Tensor, Tensor)",
+)
+append = torch.library.custom_op(
+    "narrowgauge::append", _append, mutates_args=_WRITTEN, schema=f"({_WRITES}, Tensor?[] appended, str? style) -> ()"
+)
+attend.register_fake(_attend_fake)
+append_and_attend.register_fake(_attend_fake)
+
+
+@torch.library.custom_op("narrowgauge::rotate", mutates_args=())
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor, style: str) -> torch.Tensor:
+    return dispatch.rotate(x, Rotation(cos, sin, positions), style, None)
+
+
+@rotate.register_fake
+def _(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("narrowgauge::merge", mutates_args=())
+def merge(outs: torch.Tensor, stats: torch.Tensor, dim: int, base: float, scale: float) -> Pair:
+    return dispatch.merge(outs, stats, dim, base, scale)
+
+
+@merge.register_fake
+def _(outs: torch.Tensor, stats: torch.Tensor, dim: int, *arguments: Any) -> Pair:
+    shape = [size for axis, size in enumerate(outs.shape) if axis != dim % outs.ndim]
+    return outs.new_empty(shape), outs.new_empty(shape[:-1], dtype=torch.float32)

@@ -1,0 +1,137 @@
+"""What each attention kernel is compiled with, and the sizes that follow from it. `config` chooses among them."""
+
+from dataclasses import dataclass
+
+from ..runtime.card import REGISTERS
+from ..runtime.sizes import ceil_div, next_power_of_two
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What a kernel must know of the heads that it loads and stores."""
+
+    dim: int
+    aligned: bool  # whether the cache's heads are dense, and start on 16 bytes
+    style: str | None  # of RoPE
+    overlap: bool
+
+    @property
+    def padded(self) -> int:
+        return max(next_power_of_two(self.dim), 64)
+
+
+@dataclass(frozen=True)
+class Standalone(Heads):
+    warps = 4
+    rows = 8
+    registers = None
+    shared_bytes = 0
+
+
+@dataclass(frozen=True)
+class Problem(Heads):
+    itemsize: int
+    token_scales: tuple[bool, bool]  # of K and of V
+    page_size: int  # 0 without a table
+    group: int  # query heads for each KV head
+    mask_bits: int
+    appends: bool
+    prefix: bool  # whether this is the launch over shared prefixes
+
+
+@dataclass(frozen=True)
+class Attend(Problem):
+    teams: int  # which take different tokens
+    team_warps: int  # which take different queries
+    columns: int  # queries of a warp
+    rows: int  # queries in a tile, which may be fewer than a team has room for
+    tokens: int  # of a team, in a step
+    stages: int
+    residents: int  # blocks that must fit on a processor together
+    chunk: int  # units whose costs a warp holds at once
+    idle_steps: int
+    policy: int = 0
+
+    @property
+    def warps(self) -> int:
+        return self.teams * self.team_warps
+
+    @property
+    def registers(self) -> int:
+        return min(REGISTERS // (32 * self.warps * self.residents), 255)
+
+    @property
+    def step(self) -> int:
+        return self.teams * self.tokens
+
+    @property
+    def held_rows(self) -> int:
+        """Outside the main loop a warp takes whole rows, so there is at least one for each."""
+        return max(self.rows, self.warps)
+
+    @property
+    def parts(self) -> int:
+        """How many other blocks' parts are read at once: 64 registers' worth."""
+        return min(2048 * self.warps // (self.held_rows * self.padded), 16)
+
+    @property
+    def children(self) -> int:
+        return min(4 * self.parts, 32)
+
+    @property
+    def slot_floats(self) -> int:
+        return self.held_rows * self.padded + 32 * ceil_div(self.held_rows, 32)
+
+    # Shared memory holds a word for faults, the queries, and the teams' rings. The teams' parts replace the last two.
+
+    queries_offset = 128
+
+    @property
+    def query_bytes(self) -> int:
+        return 2 * self.padded + 16
+
+    @property
+    def part_rows(self) -> int:
+        return max(self.team_warps * self.columns, self.held_rows)
+
+    @property
+    def part_bytes(self) -> int:
+        return 4 * self.padded + 16
+
+    @property
+    def ring_offset(self) -> int:
+        return self.queries_offset + 128 * ceil_div(self.held_rows * self.query_bytes, 128)
+
+    @property
+    def vectors(self) -> int:
+        """Of 16 bytes, in a head."""
+        return self.padded * self.itemsize // 16
+
+    @property
+    def side_bytes(self) -> int:
+        return self.tokens * 16 * self.vectors
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * self.side_bytes + 8 * self.tokens * any(self.token_scales)
+
+    @property
+    def shared_bytes(self) -> int:
+        rings = self.ring_offset + self.teams * self.stages * self.stage_bytes
+        return max(rings, self.queries_offset + self.teams * self.part_rows * self.part_bytes)
+
+
+@dataclass(frozen=True)
+class Merge:
+    parts: int  # read at once
+    part_warps: int
+    channels: int
+    aligned: bool
+    overlap: bool
+    warps = 4
+    registers = None
+    shared_bytes = 0
+
+    @property
+    def rows(self) -> int:
+        return self.warps // self.part_warps * 256 // self.channels

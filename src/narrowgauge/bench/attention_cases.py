@@ -1,0 +1,108 @@
+"""The batches that attention is timed on, over shuffled pages."""
+
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ..attention.operands import FP8
+from .timing import copies
+
+PAGE = 16
+NAMES = {torch.bfloat16: "bf16", FP8: "fp8", torch.int8: "int8"}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    lengths: tuple[int, ...]
+    cache: torch.dtype = torch.bfloat16
+    kv_heads: int = 8
+    group: int = 4  # query heads for each of those
+    dim: int = 128
+    new: int = 1
+    window: int | None = None
+    sharers: int = 1  # each run of this many rows has `prefix` tokens in common
+    prefix: int = 0
+    step: bool = False  # whether RoPE and the append are part of the call
+    token_scales: bool = False  # as `KVCache.allocate` makes them
+    alone: bool = False  # whether to leave out the peers, each of which would compile for minutes
+
+    @property
+    def cache_name(self) -> str:
+        return NAMES[self.cache] + "+scales" * self.token_scales
+
+    @property
+    def tokens_read(self) -> int:
+        own = sum(min(length - self.prefix, self.window or length) for length in self.lengths)
+        return own + len(self.lengths) // self.sharers * self.prefix
+
+
+class Data(NamedTuple):
+    q: torch.Tensor  # [batch, new, heads, dim]
+    pools: list[tuple[torch.Tensor, torch.Tensor]]  # copies of K and V
+    scales: tuple[torch.Tensor | None, ...]
+    table: torch.Tensor
+    lengths: torch.Tensor
+    appended: tuple[torch.Tensor, torch.Tensor]  # [batch, new, kv_heads, dim]
+    cos_sin: torch.Tensor  # [positions, dim]
+
+
+def _batches() -> dict[str, tuple[int, ...]]:
+    draw = random.Random(0)
+    even = [(1, 1024), (1, 8192), (1, 131072), (8, 4096), (64, 1024), (64, 4096)]
+    ragged = tuple(min(32768, int(draw.lognormvariate(7, 1.3)) + 1) for _ in range(64))
+    return {f"{batch}x{length}": (length,) * batch for batch, length in even} | {"64-ragged": ragged}
+
+
+def standard_cases() -> list[Case]:
+    batches = _batches()
+    large = batches["64x4096"]
+    caches = [(torch.bfloat16, False), (FP8, False), (torch.int8, False), (FP8, True), (torch.int8, True)]
+    return [
+        *(
+            Case(name, lengths, cache, token_scales=scales, alone=scales or cache == torch.int8)
+            for cache, scales in caches
+            for name, lengths in batches.items()
+        ),
+        Case("16x4-beams", (4096 + 128,) * 64, sharers=4, prefix=4096),
+        Case("64-on-prefix", (8192 + 256,) * 64, sharers=64, prefix=8192),
+        Case("fused-1x1024", (1024,), step=True),
+        Case("4-drafts", batches["8x4096"], new=4),
+        *(Case(f"{new}-drafts", batches["8x4096"], new=new, alone=True) for new in (16, 64)),
+        Case("window-1", (131072,), window=4096),
+        Case("1x4096", (4096,)),
+        Case("window-8", (131072,) * 8, window=4096, alone=True),
+        *(Case(f"dim-{dim}", large, dim=dim, alone=True) for dim in (64, 256)),
+        *(Case(f"group-{group}", large, group=group, alone=True) for group in (1, 7, 16)),
+        Case("2048x128", (128,) * 2048),
+        Case("3x20000-2kv", (20000,) * 3, kv_heads=2),
+        Case("21x700-20kv", (700,) * 21, kv_heads=20),
+    ]
+
+
+def build(case: Case) -> Data:
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(*shape, case.dim, dtype=torch.bfloat16, device="cuda")
+
+    batch, shared = len(case.lengths), case.prefix // PAGE
+    counts = [shared] * (batch // case.sharers) + [-(-length // PAGE) - shared for length in case.lengths]
+    lists = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
+    rows = [torch.cat([lists[row // case.sharers], own]) for row, own in enumerate(lists[-batch:])]
+    table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).cuda()
+    spread = 24 if case.cache == torch.int8 else 1
+    k, v = ((draw(sum(counts), PAGE, case.kv_heads) * spread).to(case.cache) for _ in "kv")
+    scale = None if case.cache.itemsize == 2 else torch.full((), 1 / spread, device="cuda")
+    by_token = ((torch.rand(sum(counts), case.kv_heads, PAGE, device="cuda").mT + 0.5) / spread for _ in "kv")
+    pools = [(k.clone(), v.clone()) for _ in range(copies(2 * case.tokens_read * k[0, 0].nbytes))]
+    angles = torch.outer(torch.arange(max(case.lengths) * case.step), 1e4 ** -torch.arange(0, 1, 2 / case.dim)).cuda()
+    return Data(
+        draw(batch, case.new, case.kv_heads * case.group),
+        pools,
+        tuple(by_token) if case.token_scales else (scale, scale),
+        table,
+        torch.tensor(case.lengths, dtype=torch.int32, device="cuda"),
+        (draw(batch, case.new, case.kv_heads), draw(batch, case.new, case.kv_heads)),
+        torch.cat([angles.cos(), angles.sin()], 1),
+    )
