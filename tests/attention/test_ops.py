@@ -1,5 +1,7 @@
 """The attention ops under the compiler."""
 
+import pickle
+
 import pytest
 import torch
 from attention_oracle import BEAMS, FP8, FP8_CACHE, FUSED, PACKED, Problem, randn, same_bits, vllm
@@ -14,8 +16,8 @@ def cold_compiler():
     torch.compiler.reset()
 
 
-def compiled(function, **options):
-    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 CASES = {
@@ -66,10 +68,128 @@ def test_a_compiled_step_splits_one_buffer_into_k_and_v(device):
 
     problem = Problem(device, **FUSED)
     kv = torch.stack([problem.cache.k, problem.cache.v], 1)
-    torch._dynamo.mark_static(kv)
     result = compiled(step, dynamic=True)(problem.q, kv, problem.cache.page_table, problem.lengths, **problem.options)
     assert all(map(same_bits, result, problem.check()))
     assert same_bits(kv[:, 0], problem.cache.k) and same_bits(kv[:, 1], problem.cache.v)
+
+
+def stacked(kv, table):
+    return [ng.KVCache(*kv.unbind(0), table)]
+
+
+def side_by_side(kv, table):
+    return [ng.KVCache(*kv.transpose(1, 2).chunk(2, -1), table)]
+
+
+def one_pool(pool, table):
+    return [ng.KVCache(pool, pool[:], (table, table + 6))]
+
+
+def stacked_scales(kv, scales, table):
+    return [ng.KVCache(*kv.unbind(0), table, k_scale=scales[:, 0].mT, v_scale=scales[:, 1].mT)]
+
+
+def two_layers(kv, table):
+    return [ng.KVCache(*layer.unbind(1), table) for layer in kv.unbind(1)]
+
+
+SHAPES = {
+    stacked: (2, 6, 16, 2, 32),
+    side_by_side: (6, 2, 16, 64),
+    one_pool: (12, 16, 2, 32),
+    stacked_scales: (2, 6, 16, 2, 32),
+    two_layers: (6, 2, 2, 16, 2, 32),
+}
+
+
+def decode(caches, q, k, v, lengths):
+    """Both ways to append, each followed by a read."""
+    results = []
+    for cache in caches:
+        results.append(ng.attention(q, cache, lengths, append=(k, v)))
+        cache.append(v, k, cache.slots(torch.arange(3, device=q.device), lengths))
+        results.append(ng.attention(q, cache, lengths + 1))
+    return results
+
+
+def inputs(device):
+    """A page table, and the rest of `decode`'s arguments."""
+    tokens = [randn(3, heads, 32, device=device, seed=seed) for seed, heads in enumerate((4, 2, 2))]
+    return torch.arange(6, device=device).view(3, 2), [*tokens, torch.tensor([20, 3, 9], device=device)]
+
+
+def check_views(device, build, inside, step=decode, **options):
+    """Compiled and eager steps agree, on each slice of a larger buffer in turn, and leave the same memory."""
+    table, arguments = inputs(device)
+    memory = [randn(3, *SHAPES[build], device=device)]
+    if build is stacked_scales:
+        memory = [(20 * memory[0]).to(torch.int8), randn(3, 6, 2, 2, 16, device=device, dtype=torch.float32).abs()]
+    expected = [buffer.clone() for buffer in memory]
+    function = compiled((lambda views, *rest: step(build(*views, table), *rest)) if inside else step, **options)
+    for index in (1, 0):
+        views = [buffer[index] for buffer in memory]
+        results = function(views if inside else build(*views, table), *arguments)
+        assert all(map(same_bits, results, step(build(*[buffer[index] for buffer in expected], table), *arguments)))
+        assert all(map(same_bits, memory, expected))
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
+@pytest.mark.parametrize("build", SHAPES)
+def test_views_of_one_buffer(device, build, inside):
+    check_views(device, build, inside, dynamic=True)
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
+def test_views_of_one_buffer_in_inference_mode(device, inside):
+    with torch.inference_mode():
+        check_views(device, two_layers, inside)
+
+
+def test_an_unpickled_cache_appends_to_its_own_tensors(device):
+    table, arguments = inputs(device)
+    (cache,) = stacked(randn(*SHAPES[stacked], device=device), table)
+    copy = pickle.loads(pickle.dumps(cache))
+    assert all(map(same_bits, compiled(decode)([copy], *arguments), decode([cache], *arguments)))
+    assert same_bits(copy.k, cache.k) and same_bits(copy.v, cache.v)
+
+
+def test_inductor_appends_to_views_in_place(device, monkeypatch):
+    written, append = set(), ops.dispatch.append
+
+    def spy(cache, *rest):
+        written.add(cache.k.untyped_storage().data_ptr())
+        append(cache, *rest)
+
+    monkeypatch.setattr(ops.dispatch, "append", spy)
+    check_views(device, two_layers, False, backend="inductor")
+    assert len(written) == 2, "a buffer was copied"  # the compiled step's, and the eager one's
+
+
+def test_inductor_keeps_the_old_values_of_a_slice(device):
+    def step(caches, *arguments):
+        old = caches[0].v.clone()
+        return [*decode(caches, *arguments), old - caches[0].v]
+
+    check_views(device, stacked, True, step, backend="inductor")
+
+
+@pytest.mark.parametrize("name", ["k-and-v", "interleaved-layers", "reinterpreted", "values-and-scales"])
+def test_sharing_that_cannot_be_compiled_is_refused(device, name):
+    table, arguments = inputs(device)
+    kv = randn(*SHAPES[stacked], device=device)
+    codes = torch.zeros(6, 16, 2, 68, dtype=torch.int8, device=device)
+    packed = ng.KVCache(codes[..., :32], codes[..., 32:64], table, k_scale=codes.view(torch.float32)[..., 16])
+    given, build = {
+        "k-and-v": (kv.unbind(0), lambda k, v: [ng.KVCache(k, v, table)]),
+        "interleaved-layers": (
+            randn(6, 2, 2, 16, 64, device=device).unbind(1),
+            lambda a, b: side_by_side(a, table) + side_by_side(b, table),
+        ),
+        "reinterpreted": ([kv.view(torch.uint8)], lambda raw: stacked(raw.view(kv.dtype), table)),
+        "values-and-scales": ([packed], lambda cache: [cache]),
+    }[name]
+    with pytest.raises(RuntimeError, match=r"shares memory in a way that torch\.compile cannot write to"):
+        compiled(lambda *given: decode(build(*given), *arguments))(*given)
 
 
 def test_an_append_is_kept_when_the_result_is_unused(device):

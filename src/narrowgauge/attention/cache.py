@@ -8,7 +8,7 @@ import torch
 from ..runtime.plans import kinds
 from ..runtime.sizes import ceil_div
 from ..runtime.tracing import needs_dispatcher
-from . import dispatch, ops, plain
+from . import aliasing, dispatch, ops, plain
 from .checks import INDICES, check_append, check_storage, expect, expect_tensor, pair, refuse_gradients
 from .operands import LARGEST_CODE, Appended, Optional, Storage
 from .rope import Rope, unpack
@@ -38,6 +38,7 @@ class KVCache:
         tables = pair("page_table", page_table) if isinstance(page_table, (tuple, list)) else (page_table, None)
         self._storage = Storage(k, v, tables[0], tables[1], None, k_scale, v_scale)
         check_storage(self._storage)
+        self._anchors = aliasing.anchor(self._storage)
 
     @classmethod
     def from_csr(
@@ -56,6 +57,7 @@ class KVCache:
         cache = object.__new__(cls)
         cache._storage = Storage(k, v, page_indices, None, page_offsets, k_scale, v_scale)
         check_storage(cache._storage)
+        cache._anchors = aliasing.anchor(cache._storage)
         return cache
 
     @classmethod
@@ -86,25 +88,32 @@ class KVCache:
         k_scale, v_scale = (torch.ones(pages, kv_heads, tokens, dtype=torch.float32, device=device).mT for _ in "kv")
         return cls(k, v, table, k_scale=k_scale, v_scale=v_scale)
 
+    def __getstate__(self) -> Storage:
+        return self._storage
+
+    def __setstate__(self, storage: Storage) -> None:
+        # Anchored afresh, since pickling gives each tensor its own memory.
+        self._storage, self._anchors = storage, aliasing.anchor(storage)
+
     @property
     def k(self) -> torch.Tensor:
-        return self._storage.k
+        return storage_of(self).k
 
     @property
     def v(self) -> torch.Tensor:
-        return self._storage.v
+        return storage_of(self).v
 
     @property
     def k_scale(self) -> Optional:
-        return self._storage.k_scale
+        return storage_of(self).k_scale
 
     @property
     def v_scale(self) -> Optional:
-        return self._storage.v_scale
+        return storage_of(self).v_scale
 
     @property
     def page_table(self) -> OneOrPair | None:
-        _, _, k_table, v_table, page_offsets, _, _ = self._storage
+        _, _, k_table, v_table, page_offsets, _, _ = storage_of(self)
         if k_table is None or page_offsets is not None:
             return None
         return k_table if v_table is None else (k_table, v_table)
@@ -121,7 +130,7 @@ class KVCache:
         if any(a != b and a != 1 and b != 1 for a, b in zip(rows.shape[::-1], positions.shape[::-1], strict=False)):
             shapes = f"{list(rows.shape)} and {list(positions.shape)}"
             raise ValueError(f"rows and positions have shapes {shapes}; they must broadcast")
-        found = plain.find_slots(self._storage, rows, positions)
+        found = plain.find_slots(storage_of(self), rows, positions)
         return found[0] if self._storage.v_table is None else found
 
     def append(self, k: torch.Tensor, v: torch.Tensor, slots: OneOrPair, *, rope: Rope | None = None) -> None:
@@ -131,16 +140,19 @@ class KVCache:
         cache, such as -1, is skipped. A cache with two tables takes a pair.
         """
         appended, style = describe_append(self, k, v, slots, rope)
-        if needs_dispatcher(*self._storage, *appended):
-            check_append(self._storage, appended)
-            ops.append(*self._storage, list(appended), style)
+        storage = storage_of(self)
+        if needs_dispatcher(*storage, *appended):
+            check_append(storage, appended)
+            ops.append(*storage, list(appended), style)
         else:
-            dispatch.append(self._storage, self._kind, appended, style)
+            dispatch.append(storage, self._kind, appended, style)
 
 
 def storage_of(cache: KVCache) -> Storage:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache is a {type(cache).__name__}; it must be a KVCache")
+    if cache._anchors is not None and torch.compiler.is_dynamo_compiling():
+        return aliasing.rederive(cache._storage, cache._anchors)
     return cache._storage
 
 

@@ -1,11 +1,13 @@
 """The attention ops as PyTorch custom ops, for the compiler."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from ..runtime.plans import kinds
-from . import dispatch
+from . import aliasing, dispatch
 from .operands import Appended, Operands, Options, Rotation, Storage, result_dtype
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -15,7 +17,11 @@ _STORAGE = (
     "Tensor{2}? k_scale, Tensor{3}? v_scale"
 )
 _READS, _WRITES = _STORAGE.format(*[""] * 4), _STORAGE.format("(a!)", "(b!)", "(c!)", "(d!)")
-_ATTEND = "Tensor?[] operands, float? scale, SymInt? window, float? softcap, float? out_factor, str? style"
+_ATTEND = (
+    "Tensor?[] operands, float? scale, SymInt? window, float? softcap, float? out_factor, str? style"
+    ") -> (Tensor, Tensor)"
+)
+_APPEND = "Tensor?[] appended, str? style) -> ()"
 
 
 def _records(arguments: tuple[Any, ...]) -> tuple[Storage, Operands, Options]:
@@ -38,20 +44,36 @@ def _append(*arguments: Any) -> None:
     dispatch.append(cache, kinds(cache), Appended(*arguments[7]), arguments[8])
 
 
-attend = torch.library.custom_op(
-    "narrowgauge::attend", _attend, mutates_args=(), schema=f"({_READS}, {_ATTEND}) -> (Tensor, Tensor)"
-)
+attend = torch.library.custom_op("narrowgauge::attend", _attend, mutates_args=(), schema=f"({_READS}, {_ATTEND}")
 append_and_attend = torch.library.custom_op(
     "narrowgauge::append_and_attend",
     _attend,
     mutates_args=_WRITTEN,
-    schema=f"({_WRITES}, {_ATTEND}) -> (Tensor, Tensor)",
+    schema=f"({_WRITES}, {_ATTEND}",
 )
-append = torch.library.custom_op(
-    "narrowgauge::append", _append, mutates_args=_WRITTEN, schema=f"({_WRITES}, Tensor?[] appended, str? style) -> ()"
-)
+append = torch.library.custom_op("narrowgauge::append", _append, mutates_args=_WRITTEN, schema=f"({_WRITES}, {_APPEND}")
 attend.register_fake(_attend_fake)
 append_and_attend.register_fake(_attend_fake)
+
+
+def _write_through_buffers(op: Any, name: str, rest: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Have the compiler replace `op` with one that takes each buffer once, and the views as numbers."""
+
+    def on_views(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: function(*aliasing.join(*arguments[:5]), *arguments[5:])
+
+    schema = f"(Tensor(a!)[] buffers, Tensor?[] originals, int[] owners, SymInt[] geometry, Tensor?[] others, {rest}"
+    whole = torch.library.custom_op(f"narrowgauge::{name}", on_views(run), mutates_args=("buffers",), schema=schema)
+    whole.register_fake(lambda *arguments: fake(*arguments[4], *arguments[5:]))
+
+    @op.register_torch_dispatch(FunctionalTensorMode)
+    def _(mode: Any, function: Any, types: Any, arguments: tuple[Any, ...], keywords: Any) -> Any:
+        with mode:
+            return whole(*aliasing.split(Storage(*arguments[:7]), mode), *arguments[7:])
+
+
+_write_through_buffers(append_and_attend, "append_and_attend_in_buffers", _ATTEND, _attend, _attend_fake)
+_write_through_buffers(append, "append_in_buffers", _APPEND, _append, lambda *arguments: None)
 
 
 @torch.library.custom_op("narrowgauge::rotate", mutates_args=())
