@@ -23,11 +23,12 @@ def choose(problem: Problem, queries: int, units: int, card: Card) -> Attend:
     team_warps = ceil_div(rows, columns)
     teams = max(4 // team_warps, 1)
     head_bytes = problem.padded * problem.itemsize
-    tokens = min(max(4096 * team_warps // head_bytes, 16), 64)
+    tokens = min(max(4096 * team_warps // head_bytes, 16), 32 * team_warps, 64)
     chunk = 64 if units <= 64 else 256
     settings = Attend(
         **asdict(problem), teams=teams, team_warps=team_warps, columns=columns, rows=rows, tokens=tokens, stages=3,
-        residents=2 if team_warps < 8 else 1, chunk=chunk, idle_steps=1,
+        residents=2 if team_warps < 8 else 1, chunk=chunk,
+        speculates=problem.overlap and not problem.prefix and units <= 64, idle_steps=1,
     )  # fmt: skip
     while settings.shared_bytes > card.shared_bytes // settings.residents - RESERVED_BYTES:
         if settings.stages > 2:

@@ -25,9 +25,9 @@ SCRATCH = (address("partials", torch.float32, True), address("flags", torch.int6
 
 def _tables(storage: Storage, beam_table: Optional) -> Tables:
     entries = 0 if storage.k_table is None else storage.k_table.shape[-1]
-    tables = (view(name, getattr(storage, name)) for name in ("k_table", "v_table", "page_offsets"))
+    tables = filter(None, (view("k_table", storage.k_table), view("v_table", storage.v_table)))
     beam_width = 1 if beam_table is None else beam_table.shape[1]
-    return Tables._make((*tables, integer(entries), view("beam_table", beam_table), integer(beam_width)))
+    return Tables(tuple(tables), integer(entries), view("beam_table", beam_table), integer(beam_width))
 
 
 def _batch(storage: Storage, operands: Operands, window: int | None) -> Batch:
@@ -39,9 +39,7 @@ def _batch(storage: Storage, operands: Operands, window: int | None) -> Batch:
         lengths=view("lengths", operands.lengths),
         q_offsets=view("q_offsets", operands.q_offsets),
         shared_lengths=view("shared_lengths", operands.shared_lengths if rows else None),
-        page_lists=()
-        if storage.page_offsets is None
-        else (view("page_offsets", storage.page_offsets), integer(storage.k.shape[1])),
+        page_offsets=view("page_offsets", storage.page_offsets),
         window=() if window is None else (integer(min(window, MOST_TOKENS)),),
         mask=view("mask", mask),
         rows=integer(rows),
@@ -107,6 +105,7 @@ class Attend(binding.OnDevice):
 
         cache, aligned = binding.cache_arguments(storage)
         batch, inputs = _batch(storage, operands, options.window), _inputs(operands, options, self._views)
+        tables = _tables(storage, operands.beam_table)
         problem = Problem(
             dim=dim,
             aligned=aligned,
@@ -119,6 +118,7 @@ class Attend(binding.OnDevice):
             mask_bits=0 if operands.mask is None else mask_bits(operands.mask),
             appends=operands.new_k is not None,
             prefix=False,
+            relayed=0 if tables.beams else len(tables.pages),
         )
         flat_lse = lse.view(-1, q.shape[-2]).float()
         results = Results(
@@ -130,12 +130,12 @@ class Attend(binding.OnDevice):
             sinks=view("sinks", operands.sinks),
             earlier=(),
         )
-        found = cache, _tables(storage, operands.beam_table), batch
+        found = cache, tables, batch
         self._prefixes = None
         if batch.shared_lengths:
             own = self._views("own_out", result.float()), view("own_lse", flat_lse)
             arguments = *found, inputs._replace(k=(), v=()), results._replace(earlier=own)
-            self._prefixes = _Launch(self._device, replace(problem, prefix=True), heads, arguments)
+            self._prefixes = _Launch(self._device, replace(problem, prefix=True, relayed=len(tables.pages)), heads, arguments)
             results = Results(*own, (), (), ())
         self._rows = _Launch(self._device, problem, heads, (*found, inputs, results))
 

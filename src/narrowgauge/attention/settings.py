@@ -37,6 +37,7 @@ class Problem(Heads):
     mask_bits: int
     appends: bool
     prefix: bool  # whether this is the launch over shared prefixes
+    relayed: int  # how many tables have their pages copied ahead of the tokens
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,9 @@ class Attend(Problem):
     stages: int
     residents: int  # blocks that must fit on a processor together
     chunk: int  # units whose costs a warp holds at once
+    speculates: bool  # which needs all units in one chunk
     idle_steps: int
-    policy: int = 0
+    policy: int = 1
 
     @property
     def warps(self) -> int:
@@ -65,6 +67,21 @@ class Attend(Problem):
         return self.teams * self.tokens
 
     @property
+    def warp_tokens(self) -> int:
+        """Those that a warp copies in a step: at most one for each lane."""
+        return self.tokens // self.team_warps
+
+    @property
+    def token_lanes(self) -> int:
+        """Those that copy a token together, a line at a time."""
+        return min(self.vectors, 8)
+
+    @property
+    def fetched_rows(self) -> int:
+        """The queries that registers hold at once."""
+        return min(self.held_rows, self.warps * (512 if self.style else 2048) // self.padded)
+
+    @property
     def held_rows(self) -> int:
         """Outside the main loop a warp takes whole rows, so there is at least one for each."""
         return max(self.rows, self.warps)
@@ -75,16 +92,27 @@ class Attend(Problem):
         return min(2048 * self.warps // (self.held_rows * self.padded), 16)
 
     @property
+    def room(self) -> int:
+        """How many of those parts shared memory holds."""
+        fit = (self._rings_end - self.children_offset) // (self.held_rows * self.part_bytes)
+        return min(max(fit // self.parts, 1) * self.parts, 32)
+
+    @property
     def children(self) -> int:
-        return min(4 * self.parts, 32)
+        """In the tree of blocks. A lane waits for each."""
+        return min(4 * self.room, 32)
 
     @property
     def slot_floats(self) -> int:
-        return self.held_rows * self.padded + 32 * ceil_div(self.held_rows, 32)
+        return 32 * ceil_div(self.held_rows * self.part_bytes, 128)
 
-    # Shared memory holds a word for faults, the queries, and the teams' rings. The teams' parts replace the last two.
+    # Shared memory holds reports, relayed pages, queries and rings. Parts then replace the last two.
 
-    queries_offset = 128
+    relay_offset = 128
+
+    @property
+    def queries_offset(self) -> int:
+        return self.relay_offset + self.stages * self.relayed * 256 * self.warps
 
     @property
     def query_bytes(self) -> int:
@@ -116,9 +144,17 @@ class Attend(Problem):
         return 2 * self.side_bytes + 8 * self.tokens * any(self.token_scales)
 
     @property
+    def _rings_end(self) -> int:
+        return self.ring_offset + self.teams * self.stages * self.stage_bytes
+
+    @property
+    def children_offset(self) -> int:
+        """With one team, a warp's rows of the first child can take the place of its own."""
+        return self.queries_offset + (self.teams > 1) * self.teams * self.part_rows * self.part_bytes
+
+    @property
     def shared_bytes(self) -> int:
-        rings = self.ring_offset + self.teams * self.stages * self.stage_bytes
-        return max(rings, self.queries_offset + self.teams * self.part_rows * self.part_bytes)
+        return max(self._rings_end, self.children_offset + self.room * self.held_rows * self.part_bytes)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from ..attention.operands import FP8
 from .timing import copies
 
 PAGE = 16
+FEWEST_COPIES = 8  # our kernel prefetches only its first tokens, and those of fewer copies could all stay in L2
 NAMES = {torch.bfloat16: "bf16", FP8: "fp8", torch.int8: "int8"}
 
 
@@ -95,7 +96,7 @@ def build(case: Case) -> Data:
     k, v = ((draw(sum(counts), PAGE, case.kv_heads) * spread).to(case.cache) for _ in "kv")
     scale = None if case.cache.itemsize == 2 else torch.full((), 1 / spread, device="cuda")
     by_token = ((torch.rand(sum(counts), case.kv_heads, PAGE, device="cuda").mT + 0.5) / spread for _ in "kv")
-    pools = [(k.clone(), v.clone()) for _ in range(copies(2 * case.tokens_read * k[0, 0].nbytes))]
+    pools = [(k.clone(), v.clone()) for _ in range(max(copies(2 * case.tokens_read * k[0, 0].nbytes), FEWEST_COPIES))]
     angles = torch.outer(torch.arange(max(case.lengths) * case.step), 1e4 ** -torch.arange(0, 1, 2 / case.dim)).cuda()
     return Data(
         draw(batch, case.new, case.kv_heads * case.group),

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from .attention_cases import PAGE, Case, Data
+from .timing import copies
 
 Pool = tuple[torch.Tensor, torch.Tensor]
 Attend = Callable[[torch.Tensor, Pool], torch.Tensor]  # takes [tokens, heads, dim]
@@ -44,6 +45,8 @@ def builders(case: Case) -> Iterator[tuple[str, Builder]]:
 
 
 def calls(builder: Builder, case: Case, data: Data) -> list[Callable[[], torch.Tensor]]:
+    if builder in (_flash_attention_3, _sdpa):  # their own copies are padded to the longest row
+        data = data._replace(pools=data.pools[: copies(2 * case.tokens_read * data.pools[0][0][0, 0].nbytes)])
     attend = _after_append(builder(case, data), data) if case.step else builder(case, data)
     q = data.q.flatten(0, 1)
 

@@ -23,14 +23,20 @@ def shift(top: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def cleared(values: gl.tensor, logs: gl.tensor) -> gl.tensor:
+    return gl.where(logs == -float("inf"), gl.zeros_like(values), values)
+
+
+@gluon.jit
 def absorb(total: gl.tuple, values: gl.tensor, logs: gl.tensor) -> gl.tuple:
+    """An empty part's values must be finite, or `cleared`."""
     top = gl.maximum(total[0], gl.max(logs, 0)[None, :, :])
     weights, decay = gl.exp2(logs - shift(top)), gl.exp2(total[0] - shift(top))
-    terms = gl.where(logs == -float("inf"), gl.zeros_like(values), values).to(gl.float32) * weights
+    terms = values.to(gl.float32) * weights
     return top, total[1] * decay + gl.sum(weights, 0)[None, :, :], total[2] * decay + gl.sum(terms, 0)[None, :, :]
 
 
 @gluon.jit
-def as_part(total: gl.tuple) -> gl.tuple:
+def as_part(total: gl.tuple, factor: gl.tensor) -> gl.tuple:
     top, mass, sums = total
-    return sums * gl.where(mass == 0, 0.0, reciprocal(mass)), top + log2(mass)
+    return sums * gl.where(mass == 0, 0.0, factor * reciprocal(mass)), top + log2(mass)

@@ -28,7 +28,7 @@ def pinned(address: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def unhoisted(value: gl.tensor) -> gl.tensor:
-    """What is worked out from this scalar stays here. LLVM would keep it in registers all through an outer loop."""
+    """LLVM moves no work across this: not out of a loop to hold registers all through it, nor down to its use."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [gl.to_tensor(value)], gl.int32, False, 1)
 
 

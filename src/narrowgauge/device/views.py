@@ -60,7 +60,7 @@ def axis_beside(other: gl.tensor, AXIS: gl.constexpr, SIZE: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def _squeezed(column: gl.tensor) -> gl.tensor:
+def squeezed(column: gl.tensor) -> gl.tensor:
     """Without its last axis, of one element, along which Gluon would repeat a load for each register of a vector."""
     flat = column.reshape([column.shape[0], column.shape[1]])
     return gl.convert_layout(flat, gl.SliceLayout(2, column.type.layout), assert_trivial=True)
@@ -68,12 +68,12 @@ def _squeezed(column: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def load_column(pointers: gl.tensor, real: gl.tensor, other: gl.tensor) -> gl.tensor:
-    return gl.load(_squeezed(pointers), _squeezed(real), other, cache_modifier=".cg")[:, :, None]
+    return gl.load(squeezed(pointers), squeezed(real), other, cache_modifier=".cg")[:, :, None]
 
 
 @gluon.jit
 def store_column(pointers: gl.tensor, values: gl.tensor, real: gl.tensor) -> None:
-    gl.store(_squeezed(pointers), _squeezed(values), _squeezed(real))
+    gl.store(squeezed(pointers), squeezed(values), squeezed(real))
 
 
 @gluon.jit

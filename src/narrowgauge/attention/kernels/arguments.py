@@ -12,9 +12,7 @@ class Cache(NamedTuple):
 
 
 class Tables(NamedTuple):
-    k: Any  # [row, entry], or [entry] with offsets
-    v: Any
-    offsets: Any
+    pages: Any  # none, one, or K's and V's: [row, entry], or [entry] with page offsets
     entries: Any
     beams: Any  # [request, beam, position]
     beam_width: Any
@@ -24,7 +22,7 @@ class Batch(NamedTuple):
     lengths: Any
     q_offsets: Any
     shared_lengths: Any
-    page_lists: Any  # their offsets, and the page size
+    page_offsets: Any
     window: Any  # in a tuple
     mask: Any  # [row, new token, word], or [token, word]
     rows: Any

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...device.arguments import View
-from ...device.merge import absorb, as_part, empty_total
+from ...device.merge import absorb, as_part, cleared, empty_total
 from ...device.overlap import admit_next_kernel, await_previous_kernel
 from ...device.ptx import log2
 from ...device.views import axis, cell, load_column, prefetch, store_column
@@ -51,7 +51,8 @@ def merge(
     for first in range(0, parts, S.parts):
         live = (row < rows) & (first + part < parts)
         values = gl.load(cell(outs, place + (first + part,)) + offsets, live & (channel < width))
-        total = absorb(total, values, _read_logs(stats, place + (first + part,), live, log2_base))
-    merged, logs = as_part(total)
-    gl.store(out + row.to(gl.int64) * width + channel, merged * scale, (row < rows) & (channel < width))
-    store_column(lse + row, logs / log2_base, (row < rows) & (first_channel == 0))
+        logs = _read_logs(stats, place + (first + part,), live, log2_base)
+        total = absorb(total, cleared(values, logs), logs)
+    merged, merged_logs = as_part(total, scale)
+    gl.store(out + row.to(gl.int64) * width + channel, merged, (row < rows) & (channel < width))
+    store_column(lse + row, merged_logs / log2_base, (row < rows) & (first_channel == 0))

@@ -8,30 +8,33 @@ from triton.experimental.gluon import language as gl
 
 from ...device import warp_memory
 from ...device.ptx import pinned, shared_base
-from ...device.views import axis, below, cell
+from ...device.views import axis, below, cell, squeezed
 from .arguments import Batch, Inputs
-from .schedule import Request, Unit, first_token, read_request, window_start
-from .tokens import largest_bits, load_rotated, row_layout
+from .rows import Request, read_request, window_start
+from .schedule import Segment
+from .tokens import fetch_rotation, largest_bits, rotated, row_layout
 
 
 @gluon.jit
-def identify(unit: Unit, query: gl.tensor, kv_head: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    """Each query's token and head in q, and whether there is one."""
+def identify(segment: Segment, row: gl.tensor, kv_head: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """For rows of the tile: the query's token and head in q, and whether there is one."""
+    query = segment.tile * S.rows + row
     within = (query.to(gl.uint32) // S.group).to(gl.int32)
-    return unit.request.first + within, kv_head * S.group + query - within * S.group, within < unit.request.count
+    live = (within < segment.request.count) & (row < S.rows) & (segment.first < segment.last)
+    return segment.request.first + within, kv_head * S.group + query - within * S.group, live
 
 
 @gluon.jit
-def _owner(batch: Batch, unit: Unit, token: gl.tensor, S: gl.constexpr) -> Request:
+def _owner(batch: Batch, segment: Segment, token: gl.tensor, S: gl.constexpr) -> Request:
     if not S.prefix:
-        return unit.request
+        return segment.request
     elif not len(batch.q_offsets):
-        return read_request(batch, token // batch.most_new)
+        return read_request(batch, token // batch.most_new, S)
     else:
-        row = token * 0 + unit.request.row
+        row = token * 0 + segment.request.row
         for sharer in range(1, batch.sharers):
-            row += (first_token(batch, unit.request.row + sharer) <= token).to(gl.int32)
-        return read_request(batch, row)
+            row += (read_request(batch, segment.request.row + sharer, S).first <= token).to(gl.int32)
+        return read_request(batch, row, S)
 
 
 @gluon.jit
@@ -45,26 +48,40 @@ def _row_start(row: gl.tensor, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def fetch_queries(
+    inputs: Inputs, batch: Batch, segment: Segment, kv_head: gl.tensor, first: gl.tensor, S: gl.constexpr
+) -> gl.tuple:
+    """Start to load as many rows as registers hold."""
+    row = first + axis(1, S.fetched_rows, row_layout(S.fetched_rows, S.padded, S.warps))
+    token, head, live = identify(segment, row, kv_head, S)
+    position = _position(_owner(batch, segment, token, S), token) if len(inputs.angles) else token
+    return fetch_rotation(cell(inputs.q, (token, head)), live, inputs.angles, token, position, S)
+
+
+@gluon.jit
+def _stage_rows(fetched: gl.tuple, scale: gl.tensor, first: gl.tensor, S: gl.constexpr) -> None:
+    values = rotated(fetched)
+    LAYOUT: gl.constexpr = values.type.layout
+    factor = gl.full([1, S.fetched_rows, 1], 1.0, gl.float32, LAYOUT) * scale
+    if S.itemsize == 1 and values.dtype == gl.bfloat16:
+        # Bytes widen cheaply only to fp16. A power of two moves each query's largest value to the top of its range.
+        exponent = gl.maximum(largest_bits(values) >> 23, 27)
+        factor *= gl.where(exponent < 255, ((exponent - 13) << 23).to(gl.float32, bitcast=True), float("nan"))
+        values = (values.to(gl.float32) * ((267 - exponent) << 23).to(gl.float32, bitcast=True)).to(gl.float16)
+    starts = _row_start(first + axis(1, S.fetched_rows, LAYOUT), S)
+    warp_memory.store(starts + 2 * axis(2, S.padded, LAYOUT), values, True, LAYOUT.size_per_thread[2])
+    warp_memory.store(squeezed(starts + 2 * S.padded), squeezed(factor), True, 1)
+
+
+@gluon.jit
 def stage_queries(
-    inputs: Inputs, batch: Batch, unit: Unit, tile: gl.tensor, kv_head: gl.tensor, S: gl.constexpr
+    fetched: gl.tuple, inputs: Inputs, batch: Batch, segment: Segment, kv_head: gl.tensor, S: gl.constexpr
 ) -> None:
     """Rotate the tile into shared memory, with a factor for each query's logits after its channels."""
-    ROWS: gl.constexpr = min(S.held_rows, S.warps * (512 if len(inputs.angles) else 2048) // S.padded)
-    LAYOUT: gl.constexpr = row_layout(ROWS, S.padded, S.warps)
-    for first in range(0, S.held_rows, ROWS):
-        row = first + axis(1, ROWS, LAYOUT)
-        token, head, live = identify(unit, tile * S.rows + row, kv_head, S)
-        position = _position(_owner(batch, unit, token, S), token) if len(inputs.angles) else token
-        values = load_rotated(cell(inputs.q, (token, head)), live, inputs.angles, token, position, S)
-        factor = gl.full([1, ROWS, 1], 1.0, gl.float32, LAYOUT) * inputs.scale
-        if S.itemsize == 1 and values.dtype == gl.bfloat16:
-            # Bytes widen cheaply only to fp16. A power of two moves each query's largest value to the top of its range.
-            exponent = gl.maximum(largest_bits(values) >> 23, 27)
-            factor *= gl.where(exponent < 255, ((exponent - 13) << 23).to(gl.float32, bitcast=True), float("nan"))
-            values = (values.to(gl.float32) * ((267 - exponent) << 23).to(gl.float32, bitcast=True)).to(gl.float16)
-        channel = axis(2, S.padded, LAYOUT)
-        warp_memory.store(_row_start(row, S) + 2 * channel, values, True, LAYOUT.size_per_thread[2])
-        warp_memory.store(_row_start(row, S) + 2 * S.padded, factor, True, 1)
+    _stage_rows(fetched, inputs.scale, 0, S)
+    if S.fetched_rows < S.held_rows:
+        for first in range(S.fetched_rows, S.held_rows, S.fetched_rows):
+            _stage_rows(fetch_queries(inputs, batch, segment, kv_head, first, S), inputs.scale, first, S)
 
 
 @gluon.jit
@@ -83,15 +100,15 @@ def read_queries(DTYPE: gl.constexpr, B: gl.constexpr, MMA: gl.constexpr, S: gl.
 
 
 @gluon.jit
-def read_sight(batch: Batch, unit: Unit, tile: gl.tensor, MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+def read_sight(batch: Batch, segment: Segment, MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
     """For each query the first position that it may see and how many; then its row's first new one, and its mask."""
-    token, _, live = identify(unit, tile * S.rows + warp_rows(MMA, S), 0, S)
-    request = _owner(batch, unit, token, S)
+    token, _, live = identify(segment, warp_rows(MMA, S), 0, S)
+    request = _owner(batch, segment, token, S)
     position, first_new = _position(request, token), request.length - request.count
-    begin = gl.maximum(window_start(batch, position), unit.begin)
+    begin = gl.maximum(window_start(batch, position), segment.begin)
     end = request.length if len(batch.mask) else position + 1
     if S.prefix:
-        end = gl.minimum(first_new if S.appends else end, unit.request.length)
+        end = gl.minimum(first_new if S.appends else end, segment.request.length)
         live &= below(token - request.first, request.count)  # which offsets that do not rise can break
     sight = begin, gl.where(live & (position >= 0), gl.maximum(end - begin, 0), 0), first_new
     if not len(batch.mask):

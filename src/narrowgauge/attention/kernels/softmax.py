@@ -10,8 +10,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from ...device.merge import shift
 from ...device.ptx import log2, reciprocal
 from .arguments import Batch, Inputs
+from .fragments import read_keys, read_scales, read_values
 from .queries import hide
-from .stages import read_keys, read_scales, read_values
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from ...device.arguments import View
 from ...device.overlap import admit_next_kernel, await_previous_kernel
 from ...device.views import axis, axis_beside, below, cell
 from .arguments import Angles, Cache
-from .tokens import load_heads, load_rotated, row_layout, store_tokens
+from .tokens import fetch_rotation, load_heads, rotated, row_layout, store_tokens
 
 
 @gluon.jit
@@ -26,7 +26,7 @@ def append(
 ) -> None:  # fmt: skip
     token, head, live = _start(tokens, heads, S)
     k_slot, v_slot = gl.load(cell(k_slots, (token,)), live, -1), gl.load(cell(v_slots, (token,)), live, -1)
-    keys = load_rotated(cell(k, (token, head)), live, angles, token, token, S)
+    keys = rotated(fetch_rotation(cell(k, (token, head)), live, angles, token, token, S))
     values = load_heads(cell(v, (token, head)), live, S)
     slots = cache.pages.to(gl.int64) * page_size
     kept = below(k_slot.to(gl.int64), slots) & below(v_slot.to(gl.int64), slots)
@@ -37,6 +37,6 @@ def append(
 @gluon.jit
 def rotate(x: View, out: View, angles: Angles, tokens: gl.tensor, heads: gl.tensor, S: gl.constexpr) -> None:
     token, head, live = _start(tokens, heads, S)
-    values = load_rotated(cell(x, (token, head)), live, angles, token, token, S)
+    values = rotated(fetch_rotation(cell(x, (token, head)), live, angles, token, token, S))
     channel = axis_beside(values, 2, S.padded)
     gl.store(cell(out, (token, head)) + channel, values, live & (channel < S.dim))

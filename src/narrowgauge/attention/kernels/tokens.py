@@ -24,11 +24,11 @@ def load_heads(starts: gl.tensor, live: gl.tensor, S: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def load_rotated(
+def fetch_rotation(
     starts: gl.tensor, live: gl.tensor, angles: Angles, tokens: gl.tensor, positions: gl.tensor, S: gl.constexpr
 ) -> gl.tensor:
-    """At `positions`, unless the angles have their own for these `tokens`. One outside the tables gives NaN."""
-    values = load_heads(starts, live, S)
+    """What `rotated` needs: at `positions`, unless the angles have their own. One outside the tables gives NaN."""
+    fetched = (load_heads(starts, live, S),)
     if len(angles):
         if len(angles.positions):
             positions = gl.load(cell(angles.positions, (tokens,)), live, 0)
@@ -40,13 +40,23 @@ def load_rotated(
             pair = gl.where(second, channel - angles.pairs, channel)
             partner = gl.where(second, pair, channel + angles.pairs)
         turning = live & (channel < 2 * angles.pairs)
-        others = gl.load(starts + partner, turning, 0).to(gl.float32)
+        others = gl.load(starts + partner, turning, 0)
         known = turning & below(positions, angles.known)
-        cos = gl.load(cell(angles.cos, (positions, pair)), known, float("nan")).to(gl.float32)
-        sin = gl.load(cell(angles.sin, (positions, pair)), known, 0).to(gl.float32)
-        turned = gl.fma(values.to(gl.float32), cos, gl.where(second, others, -others) * sin)
-        values = gl.where(turning, turned.to(values.dtype), values)
-    return values
+        cos = gl.load(cell(angles.cos, (positions, pair)), known, float("nan"))
+        sin = gl.load(cell(angles.sin, (positions, pair)), known, 0)
+        fetched += (others, cos, sin, second, turning)
+    return fetched
+
+
+@gluon.jit
+def rotated(fetched: gl.tuple) -> gl.tensor:
+    if len(fetched) == 1:
+        return fetched[0]
+    else:
+        values, others, cos, sin, second, turning = fetched
+        across = others.to(gl.float32) * sin.to(gl.float32)
+        turned = gl.fma(values.to(gl.float32), cos.to(gl.float32), gl.where(second, across, -across))
+        return gl.where(turning, turned.to(values.dtype), values)
 
 
 @gluon.jit
