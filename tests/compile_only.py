@@ -61,5 +61,10 @@ def sass(kernel):
     return _dump(kernel, "-sass")
 
 
+def misencoded_copies(kernel):
+    """A descriptor is an even pair of registers. The GPU refuses any other as an illegal instruction."""
+    return re.findall(r"LDGSTS.*desc\[UR\d*[13579]\]", sass(kernel))
+
+
 def spilled_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", _dump(kernel, "-res-usage"))[1])

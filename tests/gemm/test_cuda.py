@@ -11,6 +11,7 @@ import narrowgauge as ng
 from narrowgauge.gemm import config, dispatch
 from narrowgauge.gemm.settings import FewRows, ManyRows
 from narrowgauge.runtime import card
+from narrowgauge.runtime.plans import Plans
 
 pytestmark = pytest.mark.cuda
 BF16 = torch.bfloat16
@@ -53,7 +54,7 @@ def force(monkeypatch):
 
         monkeypatch.setattr(config, "choose", choose)
         monkeypatch.setattr(config, "microseconds", fewest_tiles_and_stream_k)
-        monkeypatch.setattr(dispatch, "_plans", {})
+        monkeypatch.setattr(dispatch, "_plans", Plans(dispatch._plan))
 
     return use
 
@@ -99,7 +100,7 @@ def test_the_path_of_cards_without_wgmma(monkeypatch, rows):
     monkeypatch.setattr(card.Card, "hopper", False)
     monkeypatch.setattr(card.Card, "overlaps_launches", False)
     monkeypatch.setattr(card, "card", lambda index: older)
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(dispatch, "_plans", Plans(dispatch._plan))
     w, dense = random_weight(75, 1003, "cuda", group_size=32, zeros=True, dtype=torch.float16, act_order=True)
     x, upstream = (randn(rows, size, device="cuda", dtype=torch.float16) for size in (1003, 75))
     y = ng.linear(x.requires_grad_(), w, upstream[0])

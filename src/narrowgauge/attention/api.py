@@ -86,13 +86,12 @@ def describe(
     return_lse: bool = False,
 ) -> tuple[Operands, Options]:
     new_k, new_v = (None, None) if append is None else pair("append", append)
-    rotation, style = unpack(rope)
+    (cos, sin, positions), style = unpack(rope)
     factor = None if out_scale is None or isinstance(out_scale, torch.Tensor) else out_scale
     factors = out_scale if factor is None else None
-    return (
-        Operands(q, lengths, sinks, mask, q_offsets, beam_table, shared_lengths, factors, new_k, new_v, *rotation),  # type: ignore[arg-type]
-        Options(scale, window, softcap, factor, style, return_lse),
-    )
+    tensors = q, lengths, sinks, mask, q_offsets, beam_table, shared_lengths, factors, new_k, new_v, cos, sin, positions
+    # Without the records' constructors, which would take a tenth of a call's host time.
+    return tuple.__new__(Operands, tensors), tuple.__new__(Options, (scale, window, softcap, factor, style, return_lse))
 
 
 def merge_attention(

@@ -86,10 +86,6 @@ def angle_arguments(rotation: Rotation, views: TokenViews) -> Any:
     return Angles(view("cos", cos), view("sin", sin), views("positions", positions, 0), *map(integer, cos.shape))
 
 
-def addresses(tensors: Sequence[Optional]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
 def card_for(tensor: torch.Tensor, *dtypes: torch.dtype) -> cards.Card:
     card = cards.card(tensor.device.index)
     if FP8 in dtypes and card.capability < 89:

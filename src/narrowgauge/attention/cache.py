@@ -1,11 +1,11 @@
 """`KVCache`."""
 
+from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
 
 import torch
 
-from ..runtime.plans import kinds
+from ..runtime.plans import Plans, kinds
 from ..runtime.sizes import ceil_div
 from ..runtime.tracing import needs_dispatcher
 from . import aliasing, dispatch, ops, plain
@@ -14,6 +14,7 @@ from .operands import LARGEST_CODE, Appended, Optional, Storage
 from .rope import Rope, unpack
 
 OneOrPair = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+_checked = Plans(check_storage)
 
 
 class KVCache:
@@ -36,9 +37,15 @@ class KVCache:
         v_scale: Optional = None,
     ) -> None:
         tables = pair("page_table", page_table) if isinstance(page_table, (tuple, list)) else (page_table, None)
-        self._storage = Storage(k, v, tables[0], tables[1], None, k_scale, v_scale)
-        check_storage(self._storage)
-        self._anchors = aliasing.anchor(self._storage)
+        self._wrap(Storage(k, v, tables[0], tables[1], None, k_scale, v_scale))
+
+    def _wrap(self, storage: Storage) -> None:
+        self._storage = storage
+        if needs_dispatcher(*storage):
+            check_storage(storage)
+        else:  # an engine may wrap its tensors anew for every call
+            _checked.find(self._kind, storage)
+        self._anchors = aliasing.anchor(storage)
 
     @classmethod
     def from_csr(
@@ -55,9 +62,7 @@ class KVCache:
         expect_tensor("page_offsets", page_offsets)
         expect_tensor("page_indices", page_indices)
         cache = object.__new__(cls)
-        cache._storage = Storage(k, v, page_indices, None, page_offsets, k_scale, v_scale)
-        check_storage(cache._storage)
-        cache._anchors = aliasing.anchor(cache._storage)
+        cache._wrap(Storage(k, v, page_indices, None, page_offsets, k_scale, v_scale))
         return cache
 
     @classmethod
@@ -93,7 +98,7 @@ class KVCache:
 
     def __setstate__(self, storage: Storage) -> None:
         # Anchored afresh, since pickling gives each tensor its own memory.
-        self._storage, self._anchors = storage, aliasing.anchor(storage)
+        self._wrap(storage)
 
     @property
     def k(self) -> torch.Tensor:
@@ -119,7 +124,7 @@ class KVCache:
         return k_table if v_table is None else (k_table, v_table)
 
     @cached_property
-    def _kind(self) -> tuple[Any, ...]:
+    def _kind(self) -> Hashable:
         return kinds(self._storage)
 
     def slots(self, rows: torch.Tensor, positions: torch.Tensor) -> OneOrPair:

@@ -51,8 +51,9 @@ def pair(name: str, value: object) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def refuse_gradients(op: str, *tensors: Optional) -> None:
-    if torch.is_grad_enabled() and any(isinstance(t, torch.Tensor) and t.requires_grad for t in tensors):
-        raise RuntimeError(f"{op} has no backward pass, and an argument requires a gradient; use torch.no_grad()")
+    for tensor in tensors if torch.is_grad_enabled() else ():
+        if getattr(tensor, "requires_grad", False):
+            raise RuntimeError(f"{op} has no backward pass, and an argument requires a gradient; use torch.no_grad()")
 
 
 def _expect_number(name: str, value: object, above: float) -> None:

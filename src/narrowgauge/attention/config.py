@@ -7,49 +7,72 @@ from ..runtime.card import RESERVED_BYTES, Card
 from ..runtime.sizes import ceil_div, next_power_of_two
 from .settings import Attend, Merge, Problem
 
+SMALL_BATCH = 64  # units, which a warp reads at once
+SHORT_BYTES = 320_000  # for each processor: about 13 us of reading
+
 
 class Pace(NamedTuple):
-    """The arguments of `kernels.arguments.Grid` after the heads."""
+    """The blocks, and then the arguments of `kernels.arguments.Grid` after the heads."""
 
+    blocks: int  # those left over from the runs start first, and keep an empty processor from taking two real ones
     runs: int
+    depth: int
     lead: int
-    hinted: int
+    early: int
 
 
 def choose(problem: Problem, queries: int, units: int, card: Card) -> Attend:
-    """For units of about so many queries to a KV head."""
-    columns = 8 if queries <= 8 or problem.padded == 256 else 16
+    """For units of about so many queries to a KV head. Blocks have four warps, or eight for the most queries."""
+    columns = 8 if queries <= 8 or problem.padded == 256 else 16  # registers bound a warp's sums
     rows = min(next_power_of_two(queries), 8 * columns)
     team_warps = ceil_div(rows, columns)
-    teams = max(4 // team_warps, 1)
-    head_bytes = problem.padded * problem.itemsize
-    tokens = min(max(4096 * team_warps // head_bytes, 16), 32 * team_warps, 64)
-    chunk = 64 if units <= 64 else 256
+    wgmma = card.hopper and problem.itemsize == 2 and columns == 16 and team_warps >= 4
+    # A warp copies 8 KiB in a step. With mma.sync, more than 64 tokens' logits would not fit in its registers.
+    warp_tokens = min(4096 // (problem.padded * problem.itemsize), 32)
     settings = Attend(
-        **asdict(problem), teams=teams, team_warps=team_warps, columns=columns, rows=rows, tokens=tokens, stages=3,
-        residents=2 if team_warps < 8 else 1, chunk=chunk,
-        speculates=problem.overlap and not problem.prefix and units <= 64, idle_steps=1,
-    )  # fmt: skip
+        **asdict(problem),
+        teams=max(4 // team_warps, 1),
+        team_warps=team_warps,
+        columns=columns,
+        rows=rows,
+        tokens=min(max(warp_tokens * team_warps, 16), 128 if wgmma else 64),
+        stages=3,
+        residents=2 if team_warps < 8 else 1,
+        chunk=SMALL_BATCH if units <= SMALL_BATCH else 256,
+        speculates=problem.overlap and not problem.prefix and units <= SMALL_BATCH,
+        idle_steps=1,
+        wgmma=wgmma,
+        streaming=problem.overlap and team_warps < 8,
+    )
     while settings.shared_bytes > card.shared_bytes // settings.residents - RESERVED_BYTES:
-        if settings.stages > 2:
-            settings = replace(settings, stages=settings.stages - 1)
-        elif settings.residents > 1:
-            settings = replace(settings, residents=1, stages=3)
-        elif settings.teams > 1:
-            settings = replace(settings, teams=settings.teams // 2)
-        else:
-            settings = replace(settings, tokens=settings.tokens // 2)
+        settings = _smaller(settings)
     return settings
 
 
-def pace(settings: Attend, heads: int, units: int, capacity: int, card: Card) -> Pace:
-    return Pace(max(card.processors // heads, 1), 4, 2)
+def _smaller(settings: Attend) -> Attend:
+    if settings.stages > 2:
+        return replace(settings, stages=2)
+    if settings.residents > 1:
+        return replace(settings, residents=1, stages=3)
+    if settings.teams > 1:
+        return replace(settings, teams=settings.teams // 2)
+    return replace(settings, tokens=settings.tokens // 2)
+
+
+def pace(settings: Attend, heads: int, most_tokens: int, card: Card) -> Pace:
+    """A short call takes one block to a processor, so that it has few parts to merge and the next call has room.
+
+    Otherwise a second block covers the first one's starts and ends, and each needs less in flight.
+    """
+    short = most_tokens * heads * 2 * settings.dim * settings.itemsize <= SHORT_BYTES * card.processors
+    blocks = card.processors * (1 if short else settings.residents)
+    depth = settings.stages if blocks == card.processors else 2
+    return Pace(max(blocks, heads), max(blocks // heads, 1), depth, lead=4, early=1)
 
 
 def merge(rows: int, parts: int, width: int, aligned: bool, card: Card) -> Merge:
     """Warps share the parts only when the rows cannot fill the card."""
     channels = min(max(next_power_of_two(width), 16), 256)
     part_warps = Merge.warps if parts > 8 and rows * width < 4096 * card.processors else 1
-    return Merge(
-        min(max(next_power_of_two(parts), 2), 8) * part_warps, part_warps, channels, aligned, card.overlaps_launches
-    )
+    together = min(max(next_power_of_two(parts), 2), 8) * part_warps
+    return Merge(together, part_warps, channels, aligned, card.overlaps_launches)

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ..runtime import card as cards
-from ..runtime.binding import Address, Bound, address, integer, real
-from ..runtime.launch import Scalar
+from ..runtime.binding import Bound, integer, real
 from ..runtime.scratch import Scratch
 from ..runtime.strides import overlap
 from . import binding, config
@@ -19,8 +18,7 @@ from .operands import MOST_TOKENS, Operands, Optional, Options, Rotation, Storag
 from .settings import Problem
 
 LOG2_E = math.log2(math.e)
-NAMES = (*Storage._fields, *Operands._fields, "out", "lse", "own_out", "own_lse", "partials", "flags", "raised")
-SCRATCH = (address("partials", torch.float32, True), address("flags", torch.int64), Address(Scalar("i64"), "raised"))
+NAMES = (*Storage._fields, *Operands._fields, "out", "lse", "own_out", "own_lse")
 
 
 def _tables(storage: Storage, beam_table: Optional) -> Tables:
@@ -68,25 +66,18 @@ def _typical_new(batch: Batch) -> int:
     return max(min(most, 2 * tokens // rows, tokens - rows + 1), 1) if batch.q_offsets else most
 
 
-class _Launch:
-    def __init__(self, device: int, problem: Problem, heads: int, arguments: tuple[Any, ...]) -> None:
-        card, batch = cards.card(device), arguments[2]
-        sharers = batch.sharers.value if problem.prefix else 1
-        units = batch.rows.value // sharers + 2 * bool(batch.q_offsets)
-        settings = config.choose(problem, sharers * _typical_new(batch) * problem.group, units, card)
-        pace = config.pace(settings, heads, units, batch.capacity.value, card)
-        if batch.shared_lengths and not problem.prefix:
-            pace = pace._replace(lead=1 << 29)  # the two launches run side by side
-        blocks = pace.runs * heads
-        self._scratch = Scratch(blocks * settings.slot_floats * (pace.runs > 1), blocks * settings.warps)
-        grid = Grid._make(map(integer, (heads, *pace)))
-        self._bound = Bound(attend, device, (*arguments, grid, SCRATCH), settings, blocks, NAMES)
-
-    def __call__(self, stream: int, addresses: list[int]) -> torch.Tensor:
-        """Returns the scratch memory, which a launch that may overlap this one must not be given."""
-        memory, scratch = self._scratch.allocate()
-        self._bound(stream, [*addresses, *scratch])
-        return memory
+def _launch(device: int, problem: Problem, heads: int, arguments: tuple[Any, ...]) -> Bound:
+    card, batch = cards.card(device), arguments[2]
+    sharers = batch.sharers.value if problem.prefix else 1
+    units = batch.rows.value // sharers + 2 * bool(batch.q_offsets)
+    settings = config.choose(problem, sharers * _typical_new(batch) * problem.group, units, card)
+    longest = min(batch.capacity.value, batch.window[0].value if batch.window else MOST_TOKENS)
+    pace = config.pace(settings, heads, units * longest, card)
+    if batch.shared_lengths and not problem.prefix:
+        pace = pace._replace(lead=1 << 29, early=0)  # the second launch starts as soon as this one has waited
+    scratch = Scratch(pace.blocks * settings.slot_floats * (pace.runs > 1), pace.blocks * settings.warps)
+    grid = Grid._make(map(integer, (heads, *pace[1:])))
+    return Bound(attend, device, (*arguments, grid), settings, pace.blocks, NAMES, scratch)
 
 
 class Attend(binding.OnDevice):
@@ -99,7 +90,7 @@ class Attend(binding.OnDevice):
         )
         card = binding.card_for(q, storage.k.dtype, self._dtype)
         result, lse = torch.empty(q.shape, dtype=self._dtype, device="meta"), torch.empty(q.shape[:-1], device="meta")
-        self._out_size, self._lse_size = binding.dense_size(q.shape), binding.dense_size(q.shape[:-1])
+        (self._shape, self._strides), self._lse_size = binding.dense_size(q.shape), binding.dense_size(q.shape[:-1])
         self._in_place = out is not None and binding.by_token(out, 2) is not None
         self._views = binding.TokenViews()
 
@@ -135,28 +126,34 @@ class Attend(binding.OnDevice):
         if batch.shared_lengths:
             own = self._views("own_out", result.float()), view("own_lse", flat_lse)
             arguments = *found, inputs._replace(k=(), v=()), results._replace(earlier=own)
-            self._prefixes = _Launch(self._device, replace(problem, prefix=True, relayed=len(tables.pages)), heads, arguments)
+            self._prefixes = _launch(
+                self._device, replace(problem, prefix=True, relayed=len(tables.pages)), heads, arguments
+            )
             results = Results(*own, (), (), ())
-        self._rows = _Launch(self._device, problem, heads, (*found, inputs, results))
+        self._rows = _launch(self._device, problem, heads, (*found, inputs, results))
 
     def _run(self, storage: Storage, operands: Operands, out: Optional) -> tuple[torch.Tensor, Optional]:
-        if out is not None and self._in_place and (read := _overlapping(out, operands)):
-            operands = operands._replace(**{name: _moved(getattr(operands, name)) for name in read})
-        operands = self._views.prepare(operands)
         if out is not None and self._in_place:
+            if read := _overlapping(out, operands):
+                operands = operands._replace(**{name: _moved(getattr(operands, name)) for name in read})
             result = out
             torch.autograd.graph.increment_version(out)
         else:
-            result = cards.allocate(*self._out_size, self._dtype)
+            result = cards.allocate(self._shape, self._strides, self._dtype)
+        if self._views.copied:
+            operands = self._views.prepare(operands)
         lse = cards.allocate(*self._lse_size, torch.float32) if self._return_lse else None
+        tensors: tuple[Optional, ...] = (*storage, *operands, result, lse)
         stream = cards.current_stream(self._device)
         if self._prefixes is None:
-            self._rows(stream, binding.addresses((*storage, *operands, result, lse, None, None)))
+            self._rows(stream, tensors)
         else:
-            own = cards.allocate(*self._out_size, torch.float32), cards.allocate(*self._lse_size, torch.float32)
-            addresses = binding.addresses((*storage, *operands, result, lse, *own))
-            _held = self._rows(stream, addresses)
-            self._prefixes(stream, addresses)
+            tensors += (
+                cards.allocate(self._shape, self._strides, torch.float32),
+                cards.allocate(*self._lse_size, torch.float32),
+            )
+            _held = self._rows(stream, tensors)
+            self._prefixes(stream, tensors)
         return result if out is None or out is result else out.copy_(result), lse
 
 

@@ -46,5 +46,5 @@ class Merge(binding.OnDevice):
         if self._copies:
             outs, stats = (_three_axes_first(t, *self._axes) for t in (outs, stats))
         out, lse = cards.allocate(*self._out_size, outs.dtype), cards.allocate(*self._lse_size, torch.float32)
-        self._bound(cards.current_stream(self._device), binding.addresses((outs, stats, out, lse)))
+        self._bound(cards.current_stream(self._device), (outs, stats, out, lse))
         return out, lse

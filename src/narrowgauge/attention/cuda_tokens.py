@@ -29,7 +29,7 @@ class Append(binding.OnDevice):
 
     def _run(self, storage: Storage, appended: Appended) -> None:
         appended = self._views.prepare(appended)
-        self._bound(cards.current_stream(self._device), binding.addresses((*storage, *appended)))
+        self._bound(cards.current_stream(self._device), (*storage, *appended))
 
 
 class Rotate(binding.OnDevice):
@@ -55,5 +55,5 @@ class Rotate(binding.OnDevice):
     def _run(self, x: torch.Tensor, rotation: Rotation) -> torch.Tensor:
         x, rotation = binding.dense(x) if self._copy_x else x, self._views.prepare(rotation)
         result = cards.allocate(*self._size, x.dtype)
-        self._bound(cards.current_stream(self._device), binding.addresses((x, result, *rotation)))
+        self._bound(cards.current_stream(self._device), (x, result, *rotation))
         return result

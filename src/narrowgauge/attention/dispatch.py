@@ -1,7 +1,7 @@
 """Runs the attention ops on real tensors. Triton is imported only for a GPU: it is slow to, and only Linux has it."""
 
+from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -53,16 +53,17 @@ def _plan_merge(outs: torch.Tensor, stats: torch.Tensor, dim: int, base: float, 
     return Merge(outs, stats, dim, base, scale)
 
 
-_attention, _append, _rotate, _merge = map(Plans, (_plan_attention, _plan_append, _plan_rotate, _plan_merge))
+_attention, _append = Plans(_plan_attention), Plans(_plan_append)
+_rotate, _merge = Plans(_plan_rotate), Plans(_plan_merge)
 
 
-def attend(cache: Storage, cache_kind: tuple[Any, ...], operands: Operands, options: Options, out: Optional) -> Pair:
+def attend(cache: Storage, cache_kind: Hashable, operands: Operands, options: Options, out: Optional) -> Pair:
     """The log-sum-exp may be missing unless it was asked for."""
-    key = cache_kind, kinds((*operands, out)), options
+    key = cache_kind, kinds(operands), out is not None and kinds((out,)), options
     return _attention.find(key, cache, operands, options, out)(cache, operands, out)
 
 
-def append(cache: Storage, cache_kind: tuple[Any, ...], appended: Appended, style: str | None) -> None:
+def append(cache: Storage, cache_kind: Hashable, appended: Appended, style: str | None) -> None:
     _append.find((cache_kind, kinds(appended), style), cache, appended, style)(cache, appended)
 
 

@@ -52,7 +52,8 @@ class Attend(Problem):
     chunk: int  # units whose costs a warp holds at once
     speculates: bool  # which needs all units in one chunk
     idle_steps: int
-    policy: int = 1
+    wgmma: bool
+    streaming: bool  # whether each cached token is read just once
 
     @property
     def warps(self) -> int:
@@ -94,7 +95,7 @@ class Attend(Problem):
     @property
     def room(self) -> int:
         """How many of those parts shared memory holds."""
-        fit = (self._rings_end - self.children_offset) // (self.held_rows * self.part_bytes)
+        fit = (self._queries_end - self.children_offset) // (self.held_rows * self.part_bytes)
         return min(max(fit // self.parts, 1) * self.parts, 32)
 
     @property
@@ -106,34 +107,12 @@ class Attend(Problem):
     def slot_floats(self) -> int:
         return 32 * ceil_div(self.held_rows * self.part_bytes, 128)
 
-    # Shared memory holds reports, relayed pages, queries and rings. Parts then replace the last two.
-
-    relay_offset = 128
-
-    @property
-    def queries_offset(self) -> int:
-        return self.relay_offset + self.stages * self.relayed * 256 * self.warps
-
-    @property
-    def query_bytes(self) -> int:
-        return 2 * self.padded + 16
-
-    @property
-    def part_rows(self) -> int:
-        return max(self.team_warps * self.columns, self.held_rows)
-
-    @property
-    def part_bytes(self) -> int:
-        return 4 * self.padded + 16
-
-    @property
-    def ring_offset(self) -> int:
-        return self.queries_offset + 128 * ceil_div(self.held_rows * self.query_bytes, 128)
-
     @property
     def vectors(self) -> int:
         """Of 16 bytes, in a head."""
         return self.padded * self.itemsize // 16
+
+    # Shared memory holds the rings, the queries, relayed pages and two reports. Parts then replace the first two.
 
     @property
     def side_bytes(self) -> int:
@@ -144,17 +123,42 @@ class Attend(Problem):
         return 2 * self.side_bytes + 8 * self.tokens * any(self.token_scales)
 
     @property
-    def _rings_end(self) -> int:
-        return self.ring_offset + self.teams * self.stages * self.stage_bytes
+    def queries_offset(self) -> int:
+        return self.teams * self.stages * self.stage_bytes
+
+    @property
+    def query_bytes(self) -> int:
+        return 2 * self.padded + 16
+
+    @property
+    def _queries_end(self) -> int:
+        return self.queries_offset + self.held_rows * self.query_bytes
+
+    @property
+    def part_rows(self) -> int:
+        return max(self.team_warps * self.columns, self.held_rows)
+
+    @property
+    def part_bytes(self) -> int:
+        """Of one row."""
+        return 4 * self.padded + 16
 
     @property
     def children_offset(self) -> int:
         """With one team, a warp's rows of the first child can take the place of its own."""
-        return self.queries_offset + (self.teams > 1) * self.teams * self.part_rows * self.part_bytes
+        return (self.teams > 1) * self.teams * self.part_rows * self.part_bytes
+
+    @property
+    def relay_offset(self) -> int:
+        return max(self._queries_end, self.children_offset + self.room * self.held_rows * self.part_bytes)
+
+    @property
+    def reports_offset(self) -> int:
+        return self.relay_offset + self.stages * self.relayed * 256 * self.warps
 
     @property
     def shared_bytes(self) -> int:
-        return max(self._rings_end, self.children_offset + self.room * self.held_rows * self.part_bytes)
+        return self.reports_offset + 8
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Case:
     prefix: int = 0
     step: bool = False  # whether RoPE and the append are part of the call
     token_scales: bool = False  # as `KVCache.allocate` makes them
-    alone: bool = False  # whether to leave out the peers, each of which would compile for minutes
+    flashinfer: bool = True  # which compiles for minutes for each head size, group and number of drafts
 
     @property
     def cache_name(self) -> str:
@@ -63,7 +63,7 @@ def standard_cases() -> list[Case]:
     caches = [(torch.bfloat16, False), (FP8, False), (torch.int8, False), (FP8, True), (torch.int8, True)]
     return [
         *(
-            Case(name, lengths, cache, token_scales=scales, alone=scales or cache == torch.int8)
+            Case(name, lengths, cache, token_scales=scales, flashinfer=not scales and cache != torch.int8)
             for cache, scales in caches
             for name, lengths in batches.items()
         ),
@@ -71,12 +71,12 @@ def standard_cases() -> list[Case]:
         Case("64-on-prefix", (8192 + 256,) * 64, sharers=64, prefix=8192),
         Case("fused-1x1024", (1024,), step=True),
         Case("4-drafts", batches["8x4096"], new=4),
-        *(Case(f"{new}-drafts", batches["8x4096"], new=new, alone=True) for new in (16, 64)),
+        *(Case(f"{new}-drafts", batches["8x4096"], new=new, flashinfer=False) for new in (16, 64)),
         Case("window-1", (131072,), window=4096),
         Case("1x4096", (4096,)),
-        Case("window-8", (131072,) * 8, window=4096, alone=True),
-        *(Case(f"dim-{dim}", large, dim=dim, alone=True) for dim in (64, 256)),
-        *(Case(f"group-{group}", large, group=group, alone=True) for group in (1, 7, 16)),
+        Case("window-8", (131072,) * 8, window=4096, flashinfer=False),
+        *(Case(f"dim-{dim}", large, dim=dim, flashinfer=False) for dim in (64, 256)),
+        *(Case(f"group-{group}", large, group=group, flashinfer=False) for group in (1, 7, 16)),
         Case("2048x128", (128,) * 2048),
         Case("3x20000-2kv", (20000,) * 3, kv_heads=2),
         Case("21x700-20kv", (700,) * 21, kv_heads=20),

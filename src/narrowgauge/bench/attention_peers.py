@@ -27,10 +27,8 @@ def versions() -> dict[str, str]:
 
 def builders(case: Case) -> Iterator[tuple[str, Builder]]:
     """The installed peers that can run a case."""
-    if case.alone:
-        return
     plain, wide = case.new == 1 and case.window is None, case.cache.itemsize == 2
-    if "flashinfer-python" in versions():
+    if "flashinfer-python" in versions() and case.flashinfer:
         yield "xqa", _xqa
         if case.sharers > 1:
             yield "cascade", _cascade

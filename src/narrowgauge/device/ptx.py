@@ -33,6 +33,13 @@ def unhoisted(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def declare_shared_memory() -> None:
+    """There is no `shared_base` unless Gluon itself uses shared memory. This overwrites the first word."""
+    word = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    word.store(gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+
+
+@gluon.jit
 def shared_base() -> gl.tensor:
     """The address of the block's dynamic shared memory, where Gluon's own buffers lie too."""
     return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)

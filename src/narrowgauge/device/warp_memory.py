@@ -11,12 +11,11 @@ from .ptx import execute
 
 
 @gluon.constexpr_function
-def _copy_text(size: int, policy: int) -> str:
-    q, e = (".L2::cache_hint", ", 0x12F0000000000000") if policy & 1 else ("", "")
-    q += ".L2::256B" * (policy >> 1)
+def _copy_text(size: int, streaming: bool) -> str:
+    hint, policy = (".L2::cache_hint", ", 0x12F0000000000000") if streaming else ("", "")  # evict first
     return (
         "{ .reg .pred skip, go; setp.eq.b32 skip, $3, 0; setp.ne.b32 go, $4, 0;"
-        f"@go cp.async.{'cg' if size == 16 else 'ca'}.shared.global{q} [$1], [$2], {size}, skip{e}; }}"
+        f"@go cp.async.{'cg' if size == 16 else 'ca'}.shared.global{hint} [$1], [$2], {size}, skip{policy}; }}"
     )
 
 
@@ -27,11 +26,11 @@ def copy(
     real: gl.tensor,
     active: gl.tensor,
     BYTES: gl.constexpr = 16,
-    POLICY: gl.constexpr = 0,
+    STREAMING: gl.constexpr = False,
 ) -> None:
-    """Start a copy in each `active` lane: of zeros, unless it is `real`."""
+    """Start a copy in each `active` lane: of zeros, unless it is `real`. L2 drops STREAMING data first."""
     operands = [addresses, pointers, real.to(gl.int32), gl.to_tensor(active).to(gl.int32)]
-    gl.inline_asm_elementwise(_copy_text(BYTES, POLICY), "=r,r,l,r,r", operands, gl.int32, False, 1)
+    gl.inline_asm_elementwise(_copy_text(BYTES, STREAMING), "=r,r,l,r,r", operands, gl.int32, False, 1)
 
 
 @gluon.constexpr_function

@@ -1,22 +1,37 @@
 """Runs `linear` on real tensors. Checks and launch decisions are made once for each kind of call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..formats.int_weight import IntWeight
+from ..runtime.plans import Plan, Plans, kinds
 from . import cpu
 from .checks import check_linear
 from .epilogue import Epilogue
 
 Optional = torch.Tensor | None
-MOST_PLANS = 8192
-_plans: dict[tuple[Any, ...], Callable[..., torch.Tensor]] = {}
 
 
-def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+def _plan(
+    x: torch.Tensor,
+    weight: IntWeight,
+    bias: Optional,
+    residual: Optional,
+    out: Optional,
+    options: tuple[Any, ...],
+    dtype: torch.dtype,
+) -> Plan:
+    epilogue = Epilogue(*options)
+    check_linear(x, weight, bias, residual, out, epilogue)
+    if not x.is_cuda:
+        return cpu.plan(x, weight, bias, residual, epilogue, dtype)
+    from . import cuda  # Triton is slow to import, and only Linux has it
+
+    return cuda.Plan(x, weight, bias, residual, out, epilogue, dtype)
+
+
+_plans = Plans(_plan)
 
 
 def run(
@@ -29,32 +44,8 @@ def run(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """`options` are the fields of `Epilogue`."""
-    key = (
-        _kind(x),
-        weight.kind,
-        None if bias is None else _kind(bias),
-        None if residual is None else _kind(residual),
-        None if out is None else _kind(out),
-        options,
-        dtype,
-    )
-    try:
-        plan = _plans[key]
-    except (KeyError, TypeError):  # an option that cannot be hashed is a wrong one
-        plan = None
-    if plan is None:
-        epilogue = Epilogue(*options)
-        check_linear(x, weight, bias, residual, out, epilogue)
-        if len(_plans) >= MOST_PLANS:
-            _plans.clear()
-        if x.is_cuda:
-            from .cuda import Plan  # Triton is slow to import, and only Linux has it
-
-            plan = Plan(x, weight, bias, residual, out, epilogue, dtype)
-        else:
-            plan = cpu.plan(x, weight, bias, residual, epilogue, dtype)
-        _plans[key] = plan
-    return plan(x, weight, bias, residual, out)
+    key = kinds((x, bias, residual, out)), weight.kind, options, dtype
+    return _plans.find(key, x, weight, bias, residual, out, options, dtype)(x, weight, bias, residual, out)
 
 
 def input_gradient(upstream: torch.Tensor, weight: IntWeight) -> torch.Tensor:

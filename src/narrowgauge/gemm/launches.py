@@ -14,6 +14,7 @@ from ..device.epilogue import Finish
 from ..formats.fragments import CHUNK_WORDS, STRIP_ROWS, chunk_columns
 from ..formats.int_format import Planes, count_groups
 from ..formats.int_weight import IntWeight
+from ..runtime.binding import SCRATCH_TYPES
 from ..runtime.card import Card
 from ..runtime.launch import Kernel, Scalar, Tiles, pointer
 from ..runtime.scratch import Scratch
@@ -120,11 +121,10 @@ def many_rows_kernel(source: Source, sink: Sink, settings: ManyRows) -> Kernel:
     if decoder.zero_points:
         weight.append(Tiles(torch.uint8, (strips, 16 * settings.zero_groups)))
     x = Tiles(source.x, (settings.tokens, settings.step), swizzle=128)
-    scratch = (pointer(torch.float32), pointer(torch.int64, 8), Scalar("i64"))
     return Kernel(
         many_rows,
         source.card,
-        (x, tuple(weight), Work(*[INT] * len(Work._fields)), scratch, _target_types(source, sink)),
+        (x, tuple(weight), Work(*[INT] * len(Work._fields)), SCRATCH_TYPES, _target_types(source, sink)),
         (decoder, sink.finish, settings),
         warps=strips,
         registers=settings.registers,

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from operator import itemgetter
 from typing import Any
 
 import torch
 
 from . import card as cards
 from .launch import Kernel, Scalar, pointer
+from .scratch import Scratch
+
+SCRATCH_TYPES = pointer(torch.float32), pointer(torch.int64, 8), Scalar("i64")
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Address:
-    """A launch's address of this name."""
+    """That of the launch's tensor of this name."""
 
     type: Scalar
     name: str
@@ -59,17 +61,25 @@ def _compile(function: Any, device: int, types: tuple[Any, ...], settings: Any) 
 
 
 class Bound:
-    """One launch of a kernel whose last parameter is its `settings`. A call gives the addresses, in the order of `names`."""
+    """One launch of a kernel that takes `arguments`, then the `scratch` if there is one, and then its `settings`."""
 
     def __init__(
-        self, function: Any, device: int, arguments: tuple[Any, ...], settings: Any, blocks: int, names: Sequence[str]
-    ) -> None:
-        self._kernel, self._blocks = _compile(function, device, _types(arguments), settings), blocks
+        self, function: Any, device: int, arguments: tuple[Any, ...], settings: Any, blocks: int, names: Sequence[str],
+        scratch: Scratch | None = None,
+    ) -> None:  # fmt: skip
+        types = _types(arguments) + ((SCRATCH_TYPES,) if scratch else ())
+        self._kernel, self._blocks, self._scratch = _compile(function, device, types, settings), blocks, scratch
         leaves = list(_leaves(arguments))
         self._numbers = [leaf.value if isinstance(leaf, Number) else 0 for leaf in leaves]
-        self._arrange = itemgetter(
-            *(names.index(leaf.name) if isinstance(leaf, Address) else len(names) + i for i, leaf in enumerate(leaves))
-        )
+        self._addresses = [(i, names.index(leaf.name)) for i, leaf in enumerate(leaves) if isinstance(leaf, Address)]
 
-    def __call__(self, stream: int, addresses: list[int]) -> None:
-        self._kernel(self._blocks, stream, *self._arrange(addresses + self._numbers))
+    def __call__(self, stream: int, tensors: Sequence[Any]) -> torch.Tensor | None:
+        """With `tensors` in the order of `names`. Hold the result, its scratch, if the next launch does not wait."""
+        values, memory = self._numbers.copy(), None
+        for place, index in self._addresses:
+            values[place] = tensors[index].data_ptr()
+        if self._scratch:
+            memory, scratch = self._scratch.allocate()
+            values += scratch
+        self._kernel(self._blocks, stream, *values)
+        return memory

@@ -1,6 +1,7 @@
 """The only module that knows how Triton's releases differ."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -25,6 +26,22 @@ _UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
 def encode_tensor_map(descriptor: Any, metadata: dict[str, Any]) -> tuple[Any, ...]:
     """The launch arguments that stand for one TMA descriptor."""
     return tuple(make_tensordesc_arg(descriptor, metadata, *_UNUSED))
+
+
+def bind_launcher(launcher: Any, function: int, shape: tuple[int, int, int]) -> Callable[[int, int, Any], None]:
+    """Triton's C launcher, for (blocks, stream, arguments), without the Python wrapper around it.
+
+    Releases order its parameters differently, so this watches what the wrapper passes for a kernel without arguments.
+    """
+    launch = launcher.launch
+    seen: list[Any] = []
+    launcher.launch = lambda *passed: seen.extend(passed)
+    launcher(1, 1, 1, 0, function, shape, None, None, None)
+    if seen[-1] == ():
+        fixed = seen[4:-1]
+        return lambda blocks, stream, arguments: launch(blocks, 1, 1, stream, *fixed, arguments)
+    fixed = seen[4:]
+    return lambda blocks, stream, arguments: launch(blocks, 1, 1, stream, *fixed, *arguments)
 
 
 def explain(error: Exception) -> str:

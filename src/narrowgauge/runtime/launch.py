@@ -4,7 +4,7 @@ Triton infers types and specialisations from every call's values. Declaring them
 cheaper, lets no value trigger a compile, and needs no GPU until the first launch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -19,7 +19,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import mangle_type
 
 from .card import Card, current_index
-from .compat import encode_tensor_map, explain
+from .compat import bind_launcher, encode_tensor_map, explain
 from .kernel_cache import compile_checked
 
 
@@ -142,15 +142,14 @@ class Kernel:
         return flat
 
     @cached_property
-    def _loaded(self) -> tuple[Any, int, tuple[int, int, int]]:
+    def _launch(self) -> Callable[[int, int, Any], None]:
         """Triton's launcher, rebuilt for flat arguments and ready-made tensor maps."""
         compiled, driver = self.compiled, triton.runtime.driver.active
         source = SimpleNamespace(signature=dict(enumerate(self.launcher_signature())))
         launcher = driver.launcher_cls(source, compiled.metadata._replace(tensordesc_meta=None))
         _, function, *_ = driver.utils.load_binary(compiled.name, compiled.kernel, self.shared_bytes, current_index())
         # Triton's own clusters spread each tensor over the blocks. Ours are plain blocks, launched side by side.
-        return launcher, function, (compiled.metadata.num_warps, self._cluster, self.shared_bytes)
+        return bind_launcher(launcher, function, (compiled.metadata.num_warps, self._cluster, self.shared_bytes))
 
     def __call__(self, clusters: int, stream: int, *arguments: Any) -> None:
-        launcher, function, shape = self._loaded
-        launcher(clusters, 1, 1, stream, function, shape, None, None, None, *arguments)
+        self._launch(clusters, stream, arguments)

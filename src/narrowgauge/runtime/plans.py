@@ -1,28 +1,22 @@
 """Checks and launch decisions are made once for each kind of call, and kept as a *plan*."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
-
-import torch
 
 MOST_PLANS = 8192
 Plan = Callable[..., Any]
 
 
-def kinds(tensors: Iterable[Any]) -> tuple[Any, ...]:
-    """All that a plan may depend on. What is no tensor gives its type, for the plan's checks to refuse."""
-    return tuple(
-        [
-            None if t is None
-            else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) if isinstance(t, torch.Tensor)
-            else type(t)
-            for t in tensors
-        ]
-    )  # fmt: skip
+def kinds(tensors: Iterable[Any]) -> Hashable:
+    """All that a plan may depend on."""
+    try:
+        return tuple([t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors])
+    except AttributeError:  # one is no tensor, as making the plan will say
+        return object()
 
 
 class Plans:
-    def __init__(self, make: Callable[..., Plan]) -> None:
+    def __init__(self, make: Callable[..., Any]) -> None:
         self._make = make
         self._made: dict[Any, Plan] = {}
 

@@ -20,7 +20,8 @@ class Scratch(NamedTuple):
     flags: int
 
     def allocate(self) -> tuple[torch.Tensor, tuple[int, int, int]]:
-        """Memory on the current device, to hold until the launch is queued, and the arguments: partials, flags, RAISED."""
-        memory = card.allocate((self.floats + 2 * self.flags,), (1,), torch.float32)
+        """Memory on the current device, to hold until the launch is queued, and the kernel's three arguments."""
+        floats, flags = self
+        memory = card.allocate((floats + 2 * flags,), (1,), torch.float32)
         address = memory.data_ptr()
-        return memory, (address, address + 4 * self.floats, RAISED)
+        return memory, (address, address + 4 * floats, RAISED)

@@ -60,5 +60,6 @@ class Results(NamedTuple):
 class Grid(NamedTuple):
     heads: Any
     runs: Any  # blocks for each head
+    depth: Any  # stages in flight
     lead: Any  # how many steps before its end a block admits the next kernel
-    hinted: Any  # steps to prefetch while the previous kernel runs
+    early: Any  # runs of at most so many steps admit it even before the previous one has ended

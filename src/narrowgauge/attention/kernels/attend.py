@@ -10,29 +10,31 @@ from triton.experimental.gluon import language as gl
 
 from ...device import warp_memory
 from ...device.overlap import admit_next_kernel, await_previous_kernel
-from ...device.ptx import shared_base, unhoisted
+from ...device.ptx import declare_shared_memory, shared_base, unhoisted
+from ...device.schedule import block_rank
 from ...device.views import axis, cell
 from ...runtime.compat import barrier
 from .addressing import find_pages, is_held, read_relayed, relay_pages, within_page
 from .arguments import Batch, Cache, Grid, Inputs, Results, Tables
 from .finish import finish_segment, merge_teams
-from .queries import fetch_queries, read_queries, read_sight, stage_queries
+from .queries import fetch_queries, read_factors, read_queries, stage_queries
 from .rows import differ
 from .schedule import Segment, count_units, find_run, next_segment, no_run, read_chunk, read_unit
-from .softmax import attend_step, empty_state
-from .stages import copy_step, meet_team, prefetch_step, step_tokens
+from .sight import read_sight
+from .softmax import attend_step, empty_state, layouts
+from .stages import await_stage, copy_step, meet_team, prefetch_step, step_tokens
 from .tokens import fetch_rotation, load_heads, rotated, row_layout, store_tokens
 
 
 @gluon.jit
-def _report(WORD: gl.constexpr, turn: gl.tensor, condition: gl.tensor) -> None:
+def _report(WORD: gl.constexpr, turn: gl.tensor, condition: gl.tensor, S: gl.constexpr) -> None:
     """Tell the block, by its next barrier: word 0 that a page is bad, and word 1 that speculation failed."""
-    warp_memory.store(shared_base() + 4 * WORD, turn, condition, 1)
+    warp_memory.store(shared_base() + S.reports_offset + 4 * WORD, turn, condition, 1)
 
 
 @gluon.jit
-def _reported(WORD: gl.constexpr, turn: gl.tensor) -> gl.tensor:
-    return warp_memory.load(shared_base() + 4 * WORD, gl.int32, 1) == turn
+def _reported(WORD: gl.constexpr, turn: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    return warp_memory.load(shared_base() + S.reports_offset + 4 * WORD, gl.int32, 1) == turn
 
 
 @gluon.jit
@@ -61,12 +63,12 @@ def _arrived(cache: Cache, pages: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _fill(context: gl.tuple, pages: gl.tuple, step: gl.tensor, stage: gl.tensor, S: gl.constexpr) -> None:
-    cache, tables, _, segment, head, turn = context
+    cache, tables, _, segment, head, turn, depth = context
     positions = _positions(segment, step, S)
     copy_step(cache, pages, positions, head, stage, S)
-    _report(0, turn, (positions < segment.request.length) & ~is_held(cache, pages))
+    _report(0, turn, (positions < segment.request.length) & ~is_held(cache, pages), S)
     if S.relayed:
-        relay_pages(tables, segment.request, positions + S.stages * S.step, stage, S)
+        relay_pages(tables, segment.request, positions + depth * S.step, stage, S)
 
 
 @gluon.jit
@@ -82,7 +84,7 @@ def _first_unwritten(segment: Segment, S: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _append(context: gl.tuple, inputs: Inputs, S: gl.constexpr) -> None:
     """A block stores the new tokens that it is about to read, so it need not wait for another to."""
-    cache, tables, batch, segment, head, _ = context
+    cache, tables, batch, segment, head, _, depth = context
     request = segment.request
     first_new, end = request.length - request.count, gl.minimum(segment.begin + segment.last * S.step, request.length)
     for first in range(gl.maximum(segment.begin + segment.first * S.step, first_new), end, S.warps):
@@ -94,8 +96,10 @@ def _append(context: gl.tuple, inputs: Inputs, S: gl.constexpr) -> None:
         places = (pages[0], within, head), (pages[1], within, head)
         store_tokens(cache, places, keys, values, live & is_held(cache, pages), S)
     barrier()
-    for step in range(_first_unwritten(segment, S), gl.minimum(segment.first + S.stages, segment.last)):
-        _fill(context, find_pages(tables, batch, request, _positions(segment, step, S), S), step, step - segment.first, S)
+    for step in range(_first_unwritten(segment, S), gl.minimum(segment.first + depth, segment.last)):
+        _fill(
+            context, find_pages(tables, batch, request, _positions(segment, step, S), S), step, step - segment.first, S
+        )
         warp_memory.commit()
         warp_memory.wait(0)
 
@@ -108,12 +112,14 @@ def _head_scale(scales: gl.tuple, head: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _attend_segment(context: gl.tuple, inputs: Inputs, factors: gl.tuple, lead: gl.tensor, S: gl.constexpr) -> gl.tuple:
     """Once the ring is filling and the queries are staged."""
-    cache, tables, batch, segment, _, turn = context
+    cache, tables, batch, segment, _, turn, depth = context
     CACHE: gl.constexpr = cache.k.start.dtype.element_ty
     DTYPE: gl.constexpr = gl.float16 if S.itemsize == 1 else CACHE
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [S.warps, 1, 1], [1, 16, 8])
-    operand, query_factors = read_queries(DTYPE, gl.DotOperandLayout(1, MMA, 4 // S.itemsize), MMA, S)
-    queries, sight = (operand, query_factors * factors[0]), read_sight(batch, segment, MMA, S)
+    MMA: gl.constexpr = layouts(S.warps, S.itemsize, S.wgmma)[0]
+    QUERIES: gl.constexpr = layouts(S.warps, S.itemsize, S.wgmma)[1]
+    query_factors, sight = read_factors(MMA, S) * factors[0], read_sight(batch, segment, MMA, S)
+    if not S.wgmma:
+        operand = read_queries(DTYPE, QUERIES, S)
     if len(inputs.k):  # noqa: SIM102
         if _first_unwritten(segment, S) < segment.last:
             _append(context, inputs, S)
@@ -121,22 +127,24 @@ def _attend_segment(context: gl.tuple, inputs: Inputs, factors: gl.tuple, lead: 
     for step in range(segment.first, segment.last):
         if step + lead >= segment.run_end:
             admit_next_kernel(S.overlap)
-        warp_memory.wait(S.stages - 1)
-        meet_team(S)
-        ahead = _positions(segment, step + S.stages, S)
+        if S.wgmma:  # ptxas overwrites a wgmma's register operand even if the next round of a loop needs it
+            operand = read_queries(DTYPE, QUERIES, S)
+        await_stage(depth, S)
+        queries = operand, query_factors
+        ahead = _positions(segment, step + depth, S)
         if S.relayed:
             pages = read_relayed(tables, segment.request, ahead, stage, S)
         else:
             pages = find_pages(tables, batch, segment.request, ahead, S)
         state = attend_step(state, queries, inputs, batch, sight, segment.begin + step * S.step, stage, CACHE, S)
-        if step + S.stages < segment.last:
+        if step + depth < segment.last:
             meet_team(S)
-            _fill(context, pages, step + S.stages, stage, S)
+            _fill(context, pages, step + depth, stage, S)
         warp_memory.commit()
-        stage = gl.where(stage == S.stages - 1, 0, stage + 1)
+        stage = gl.where(stage == depth - 1, 0, stage + 1)
     warp_memory.wait(0)
     barrier()
-    return merge_teams(state, factors[1], (_reported(0, turn) & (sight[1] > 0)) | ~segment.request.sound, S)
+    return merge_teams(state, factors[1], (_reported(0, turn, S) & (sight.count > 0)) | ~segment.request.sound, S)
 
 
 @gluon.jit
@@ -144,12 +152,12 @@ def attend(
     cache: Cache, tables: Tables, batch: Batch, inputs: Inputs, results: Results, grid: Grid, scratch: gl.tuple,
     S: gl.constexpr,
 ) -> None:  # fmt: skip
-    # As Gluon's only buffer this comes first, and without one there would be no `shared_base`.
-    reports = gl.allocate_shared_memory(gl.int32, [2], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    reports.store(gl.zeros([2], gl.int32, gl.BlockedLayout([1], [32], [S.warps], [0])))
+    declare_shared_memory()
+    _report(0, gl.to_tensor(0), True, S)
+    _report(1, gl.to_tensor(0), True, S)
     # The launch over shared prefixes need not wait here: its first launch did, before admitting it.
     await_previous_kernel(S.overlap and not S.speculates and not S.prefix)
-    head, run, planned, turn = gl.program_id(0) % grid.heads, no_run(), False, 0
+    head, run, planned, turn = block_rank() % grid.heads, no_run(), False, 0
     while ~planned | ((run.at < run.stop) & (run.unit < count_units(batch, S))):
         turn += 1
         chunk = read_chunk(batch, 0, S)
@@ -158,33 +166,35 @@ def attend(
         row = read_unit(batch, run.unit, S)
         segment, rest = next_segment(batch, grid, run, row, S)
         pages = _arrived(cache, _first_pages(tables, batch, segment, S))
-        context = (cache, tables, batch, segment, head, turn)
+        context = (cache, tables, batch, segment, head, turn, grid.depth)
         barrier()
         if S.speculates:
-            for stage in gl.static_range(S.stages * S.aligned):
-                if ~planned & (stage < gl.minimum(grid.hinted, segment.last - segment.first)):
-                    prefetch_step(cache, pages[stage], _positions(segment, segment.first + stage, S), head, S)
+            if S.aligned and ~planned & (segment.first < segment.last):
+                prefetch_step(cache, pages[0], _positions(segment, segment.first, S), head, S)
+            if run.size <= grid.early:
+                admit_next_kernel(True)
             await_previous_kernel(True)
             chunk_now, row_now = read_chunk(batch, 0, S), read_unit(batch, run.unit, S)
             pages_now = _first_pages(tables, batch, segment, S)
         fetched = fetch_queries(inputs, batch, segment, head, 0, S)
         factors = _head_scale(cache.k_scale, head), _head_scale(cache.v_scale, head)
         for stage in gl.static_range(S.stages):
-            if segment.first + stage < _first_unwritten(segment, S):
+            if stage < gl.minimum(_first_unwritten(segment, S) - segment.first, grid.depth):
                 _fill(context, pages[stage], segment.first + stage, stage, S)
-            warp_memory.commit()
+            if stage < S.stages - 1 or stage < grid.depth:
+                warp_memory.commit()
         if segment.first + grid.lead >= segment.run_end:
             admit_next_kernel(S.overlap)
 
         if S.speculates:
-            _report(1, turn, differ(chunk, chunk_now))
+            _report(1, turn, differ(chunk, chunk_now), S)
             stale, pages_now = differ(row, row_now), _arrived(cache, pages_now)
             for stage in gl.static_range(S.stages):
                 stale |= (pages[stage][0] != pages_now[stage][0]) | (pages[stage][1] != pages_now[stage][1])
-            _report(1, turn, stale)
+            _report(1, turn, stale, S)
         stage_queries(fetched, inputs, batch, segment, head, S)
         barrier()
-        planned = ~_reported(1, turn)
+        planned = ~_reported(1, turn, S)
         if planned & (segment.first < segment.last):
             total = _attend_segment(context, inputs, factors, grid.lead, S)
             finish_segment(total, results, batch, segment, head, grid, scratch, S)

@@ -15,10 +15,10 @@ from ...device.ptx import pinned, shared_base, unhoisted
 from ...device.views import axis, axis_beside, below, cell, load_column, moved, squeezed, store_column
 from ...runtime.compat import barrier
 from .arguments import Batch, Grid, Results
-from .fragments import value_channels
 from .queries import identify, warp_rows
 from .schedule import Segment
 from .tokens import narrow, row_layout
+from .warp_products import value_channels
 
 
 @gluon.jit
@@ -44,12 +44,12 @@ def merge_teams(state: gl.tuple, factor: gl.tensor, spoilt: gl.tensor, S: gl.con
     MMA: gl.constexpr = state[2].type.layout
     values, logs = as_part((state[0], gl.sum(state[1], 1)[:, None, :], state[2]), factor)
     row = axis(0, S.warps, MMA) // S.team_warps * S.part_rows + warp_rows(MMA, S)
-    starts, index = shared_base() + S.queries_offset + row * S.part_bytes, axis(1, S.padded, MMA)
+    starts, index = shared_base() + row * S.part_bytes, axis(1, S.padded, MMA)
     addresses = pinned(starts + 4 * value_channels(index & 7, S)) + 4 * value_channels(index & -8, S)
     warp_memory.store(addresses, values, True, 1)
     warp_memory.store(starts + 4 * S.padded, gl.where(spoilt, float("nan"), logs), True, 1)
     barrier()
-    values, logs = _read_parts(shared_base() + S.queries_offset, S.teams, S.part_rows, S)
+    values, logs = _read_parts(shared_base(), S.teams, S.part_rows, S)
     total = empty_total(S.held_rows, S.padded, row_layout(S.held_rows, S.padded, S.warps))
     return absorb(total, cleared(values, logs), logs)
 

@@ -1,4 +1,4 @@
-"""A tile of queries: which they are, their way into MMA operands, and which cached tokens each of them sees.
+"""A tile of queries: which they are, and their way into MMA operands.
 
 A unit's queries are numbered by token and then by head, so that those which share a KV head are neighbours.
 """
@@ -8,9 +8,9 @@ from triton.experimental.gluon import language as gl
 
 from ...device import warp_memory
 from ...device.ptx import pinned, shared_base
-from ...device.views import axis, below, cell, squeezed
+from ...device.views import axis, cell, squeezed
 from .arguments import Batch, Inputs
-from .rows import Request, read_request, window_start
+from .rows import Request, read_request
 from .schedule import Segment
 from .tokens import fetch_rotation, largest_bits, rotated, row_layout
 
@@ -25,7 +25,7 @@ def identify(segment: Segment, row: gl.tensor, kv_head: gl.tensor, S: gl.constex
 
 
 @gluon.jit
-def _owner(batch: Batch, segment: Segment, token: gl.tensor, S: gl.constexpr) -> Request:
+def owner(batch: Batch, segment: Segment, token: gl.tensor, S: gl.constexpr) -> Request:
     if not S.prefix:
         return segment.request
     elif not len(batch.q_offsets):
@@ -38,7 +38,7 @@ def _owner(batch: Batch, segment: Segment, token: gl.tensor, S: gl.constexpr) ->
 
 
 @gluon.jit
-def _position(request: Request, token: gl.tensor) -> gl.tensor:
+def position_of(request: Request, token: gl.tensor) -> gl.tensor:
     return request.length - request.count + token - request.first
 
 
@@ -54,7 +54,7 @@ def fetch_queries(
     """Start to load as many rows as registers hold."""
     row = first + axis(1, S.fetched_rows, row_layout(S.fetched_rows, S.padded, S.warps))
     token, head, live = identify(segment, row, kv_head, S)
-    position = _position(_owner(batch, segment, token, S), token) if len(inputs.angles) else token
+    position = position_of(owner(batch, segment, token, S), token) if len(inputs.angles) else token
     return fetch_rotation(cell(inputs.q, (token, head)), live, inputs.angles, token, position, S)
 
 
@@ -91,46 +91,13 @@ def warp_rows(LAYOUT: gl.constexpr, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def read_queries(DTYPE: gl.constexpr, B: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """[warp, channel, query], and the factors. Rows past the held ones repeat those."""
-    channel, lanes = axis(1, S.padded, B), 3 * B.k_width
+def read_queries(DTYPE: gl.constexpr, B: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """[warp, channel, query]. Rows past the held ones repeat those."""
+    channel, lanes = axis(1, S.padded, B), 12 // S.itemsize
     addresses = pinned(_row_start(warp_rows(B, S) % S.held_rows, S) + 2 * (channel & lanes)) + 2 * (channel & ~lanes)
-    factors = _row_start(warp_rows(MMA, S) % S.held_rows, S) + 2 * S.padded
-    return warp_memory.load(addresses, DTYPE, 2), warp_memory.load(factors, gl.float32, 1)
+    return warp_memory.load(addresses, DTYPE, 2)
 
 
 @gluon.jit
-def read_sight(batch: Batch, segment: Segment, MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """For each query the first position that it may see and how many; then its row's first new one, and its mask."""
-    token, _, live = identify(segment, warp_rows(MMA, S), 0, S)
-    request = _owner(batch, segment, token, S)
-    position, first_new = _position(request, token), request.length - request.count
-    begin = gl.maximum(window_start(batch, position), segment.begin)
-    end = request.length if len(batch.mask) else position + 1
-    if S.prefix:
-        end = gl.minimum(first_new if S.appends else end, segment.request.length)
-        live &= below(token - request.first, request.count)  # which offsets that do not rise can break
-    sight = begin, gl.where(live & (position >= 0), gl.maximum(end - begin, 0), 0), first_new
-    if not len(batch.mask):
-        return sight
-    elif len(batch.mask.strides) == 2:
-        return sight + (cell(batch.mask, (token,)),)
-    else:
-        return sight + (cell(batch.mask, (request.row, token - request.first)),)
-
-
-@gluon.jit
-def hide(logits: gl.tensor, batch: Batch, sight: gl.tuple, start: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    """-inf for the tokens of the step from `start` that a query does not see."""
-    MMA: gl.constexpr = logits.type.layout
-    positions = start + axis(0, S.warps, MMA) // S.team_warps * S.tokens + axis(1, S.tokens, MMA)
-    seen = below(positions - sight[0], sight[1])
-    logits = gl.where(seen, logits, -float("inf"))
-    if len(batch.mask):  # noqa: SIM102
-        if S.prefix or start + S.step > sight[2]:
-            drafts = positions - sight[2]
-            words = sight[3] + (drafts // S.mask_bits).to(gl.int64) * batch.mask.strides[len(batch.mask.strides) - 1]
-            allowed = gl.load(words, seen & (drafts >= 0), -1).to(gl.int32)
-            allowed = allowed if S.mask_bits == 1 else allowed >> (drafts & (S.mask_bits - 1)) & 1
-            logits = gl.where(allowed != 0, logits, -float("inf"))
-    return logits
+def read_factors(LAYOUT: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    return warp_memory.load(_row_start(warp_rows(LAYOUT, S) % S.held_rows, S) + 2 * S.padded, gl.float32, 1)

@@ -41,7 +41,8 @@ def read_offsets(offsets: View, rows: gl.tensor, first: gl.tensor, end: gl.tenso
 @gluon.jit
 def read_row(batch: Batch, index: gl.tensor, span: gl.tensor) -> Row:
     """With the queries of `span` rows. No read depends on another, and nothing here waits for one."""
-    real, shared = below(index, batch.rows), ()
+    real = below(index, batch.rows)
+    shared: gl.tuple = ()
     if len(batch.shared_lengths):
         shared += (gl.load(cell(batch.shared_lengths, (index // batch.sharers,)), real, 0),)
     return Row(

@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...device.ptx import unhoisted
+from ...device.schedule import block_rank
 from .arguments import Batch, Grid
 from .rows import Request, Row, as_group, as_request, read_request, read_row, window_start
 
@@ -95,12 +96,6 @@ def _costs(batch: Batch, chunk: Row, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _rank(grid: Grid) -> gl.tensor:
-    """Of the run. Reversed, so that a block only ever waits for blocks that were started before it."""
-    return grid.runs - 1 - gl.program_id(0) // grid.heads
-
-
-@gluon.jit
 def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return a + b
 
@@ -120,7 +115,7 @@ def find_run(batch: Batch, grid: Grid, first_chunk: Row, S: gl.constexpr) -> Run
         lanes += _costs(batch, read_chunk(batch, first, S), S)
     total = gl.sum(lanes) - S.idle_steps
     size = gl.maximum(gl.cdiv(total, grid.runs), 1)
-    at = _rank(grid) * size
+    at = block_rank() // grid.heads * size
     unit, start, first = 0, total * 0, 0
     while (unit == first) & (first < units):
         if not S.speculates and first > 0:

@@ -1,17 +1,27 @@
-"""One step of the online softmax. Tokens lie along the MMA's M and queries along its N, which is as short as 8.
+"""One step of the online softmax.
 
 A warp's state is a total as in `device.merge`: [warp, 1, query], [warp, 16, query] and [warp, channel, query].
 """
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...device.merge import shift
 from ...device.ptx import log2, reciprocal
+from . import warp_products, warpgroup_products
 from .arguments import Batch, Inputs
-from .fragments import read_keys, read_scales, read_values
-from .queries import hide
+from .sight import Sight, hide
+from .stages import read_scales
+
+
+@gluon.constexpr_function
+def layouts(warps: int, itemsize: int, wgmma: bool) -> tuple[Any, Any]:
+    """Of the state and of the queries."""
+    if wgmma:
+        return warpgroup_products.state_layout(warps), warpgroup_products.state_layout(warps)
+    return warp_products.state_layout(warps), gl.DotOperandLayout(1, warp_products.state_layout(warps), 4 // itemsize)
 
 
 @gluon.jit
@@ -24,26 +34,17 @@ def empty_state(MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _as_operand(weights: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    """An accumulator's 8x8 blocks lie across the lanes the other way round than the second operand's."""
-    moved = gl.inline_asm_elementwise(
-        "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", [weights], weights.dtype, False, 2
-    )
-    blocks = moved.reshape([S.warps, S.tokens // 8, 8, S.columns // 8, 8]).permute(0, 1, 4, 3, 2)
-    B: gl.constexpr = gl.DotOperandLayout(1, weights.type.layout, 2)
-    return gl.convert_layout(blocks.reshape(weights.shape), B, assert_trivial=True)
-
-
-@gluon.jit
 def attend_step(
-    state: gl.tuple, queries: gl.tuple, inputs: Inputs, batch: Batch, sight: gl.tuple, start: gl.tensor,
+    state: gl.tuple, queries: gl.tuple, inputs: Inputs, batch: Batch, sight: Sight, start: gl.tensor,
     stage: gl.tensor, CACHE: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     top, mass, sums = state
     MMA: gl.constexpr = sums.type.layout
     DTYPE: gl.constexpr = queries[0].dtype
-    keys = read_keys(stage, CACHE, DTYPE, gl.DotOperandLayout(0, MMA, 4 // S.itemsize), S)
-    logits = mma_v2(keys, queries[0], gl.zeros([S.warps, S.tokens, S.columns], gl.float32, MMA)) * queries[1]
+    if S.wgmma:
+        logits = warpgroup_products.score(queries[0], stage, S) * queries[1]
+    else:
+        logits = warp_products.score(queries[0], stage, CACHE, S) * queries[1]
     if S.token_scales[0]:
         logits *= read_scales(stage, 0, MMA, S)
     if len(inputs.cap):  # the hardware's tanh is too coarse for a cap of 50
@@ -60,5 +61,7 @@ def attend_step(
     mass = mass * decay + gl.convert_layout(added, MMA, assert_trivial=True)
     if S.token_scales[1]:
         weights *= scales
-    values = read_values(stage, CACHE, DTYPE, gl.DotOperandLayout(0, MMA, 2), S)
-    return new_top, mass, mma_v2(values, _as_operand(weights.to(DTYPE), S), sums * decay)
+    if S.wgmma:
+        return new_top, mass, warpgroup_products.weigh(weights.to(DTYPE), sums * decay, stage, S)
+    else:
+        return new_top, mass, warp_products.weigh(weights.to(DTYPE), sums * decay, stage, CACHE, S)

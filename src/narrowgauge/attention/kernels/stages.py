@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from ...device import warp_memory
 from ...device.arguments import View
-from ...device.ptx import pinned, shared_base
+from ...device.ptx import execute, pinned, shared_base
 from ...device.views import axis, axis_beside, moved, prefetch
 from ...runtime.compat import barrier
 from .addressing import is_held, within_page
@@ -34,14 +34,15 @@ def step_tokens(S: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def stage_start(stage: gl.tensor, team: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    return shared_base() + S.ring_offset + team * (S.stages * S.stage_bytes) + stage * S.stage_bytes
+    return shared_base() + team * (S.stages * S.stage_bytes) + stage * S.stage_bytes
 
 
 @gluon.jit
-def swizzled(token: gl.tensor, vector: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    """So that the same vector of eight tokens lies in all banks."""
+def swizzled(start: gl.tensor, token: gl.tensor, vector: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """So that the same vector of eight tokens lies in all banks. As wgmma wants, each line of a head has a panel."""
     twist = token % 8 if S.vectors >= 8 else token // 2 % 4
-    return token * (16 * S.vectors) + (vector ^ twist) * 16
+    # Ending in a sum would let ptxas take `start` as a uniform offset, which it misencodes in a streaming copy.
+    return pinned(start + token * (16 * S.token_lanes) + vector * 16) ^ twist * 16
 
 
 @gluon.jit
@@ -75,12 +76,14 @@ def _copy_heads(pool: View, starts: gl.tensor, held: gl.tensor, targets: gl.tens
     for first in gl.static_range(0, S.vectors, S.token_lanes):
         real = held if (first + S.token_lanes) * WIDTH <= S.dim else held & (first * WIDTH + channel < S.dim)
         if S.aligned:
-            warp_memory.copy(targets + 16 * first, starts + channel + first * WIDTH, real, True, 16, S.policy)
+            warp_memory.copy(
+                targets + 16 * first * S.tokens, starts + channel + first * WIDTH, real, True, 16, S.streaming
+            )
         else:
             for element in range(WIDTH):
                 sources = starts + (channel + first * WIDTH + element).to(gl.int64) * pool.strides[3]
                 values = gl.load(sources.to(gl.pointer_type(BITS)), real, 0)
-                warp_memory.store(targets + 16 * first + element * S.itemsize, values, True, 1)
+                warp_memory.store(targets + 16 * first * S.tokens + element * S.itemsize, values, True, 1)
 
 
 @gluon.jit
@@ -92,12 +95,14 @@ def copy_step(
     start, own = stage_start(stage, warp // S.team_warps, S), warp % S.team_warps * S.warp_tokens
     keys, values, held = _spread(cache, pages, positions, head, S)
     later = axis_beside(positions, 1, held.shape[1]) * TOGETHER  # the swizzle repeats after eight tokens
-    near = pinned(start + swizzled(own + later % 8 + lane // S.token_lanes, lane % S.token_lanes, S))
-    _copy_heads(cache.k, keys, held, near + (later & -8) * 16 * S.vectors, S)
-    _copy_heads(cache.v, values, held, near + (later & -8) * 16 * S.vectors + S.side_bytes, S)
+    near = pinned(swizzled(start, own + later % 8 + lane // S.token_lanes, lane % S.token_lanes, S))
+    _copy_heads(cache.k, keys, held, near + (later & -8) * 16 * S.token_lanes, S)
+    _copy_heads(cache.v, values, held, near + (later & -8) * 16 * S.token_lanes + S.side_bytes, S)
     for side in gl.static_range(2):
         if S.token_scales[side]:
-            source = _token_start(cache.v_scale if side else cache.k_scale, pages[side], within_page(positions, S), head, S)
+            source = _token_start(
+                cache.v_scale if side else cache.k_scale, pages[side], within_page(positions, S), head, S
+            )
             target = start + 2 * S.side_bytes + 4 * (side * S.tokens + own + lane)
             warp_memory.copy(target, source, is_held(cache, pages), lane < S.warp_tokens, 4)
 
@@ -116,6 +121,17 @@ def _meet_text(warps: int) -> str:
 
 
 @gluon.jit
+def await_stage(depth: gl.tensor, S: gl.constexpr) -> None:
+    """The oldest of `depth` in flight: all stages, or all but one."""
+    warp_memory.wait(S.stages - 1)
+    if depth < S.stages:
+        warp_memory.wait(S.stages - 2)
+    if S.wgmma:
+        execute("fence.proxy.async.shared::cta;")
+    meet_team(S)
+
+
+@gluon.jit
 def meet_team(S: gl.constexpr) -> None:
     if S.team_warps == 1:
         warp_memory.converge()
@@ -124,3 +140,10 @@ def meet_team(S: gl.constexpr) -> None:
     else:
         team = threads(S)[0] // S.team_warps
         gl.inline_asm_elementwise(_meet_text(S.team_warps), "=r,r", [1 + team], gl.int32, False, 1)
+
+
+@gluon.jit
+def read_scales(stage: gl.tensor, SIDE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """[warp, token, 1]"""
+    starts = stage_start(stage, axis(0, S.warps, MMA) // S.team_warps, S) + 2 * S.side_bytes
+    return warp_memory.load(starts + 4 * (SIDE * S.tokens + axis(1, S.tokens, MMA)), gl.float32, 1)

@@ -28,7 +28,7 @@ def fetch_rotation(
     starts: gl.tensor, live: gl.tensor, angles: Angles, tokens: gl.tensor, positions: gl.tensor, S: gl.constexpr
 ) -> gl.tensor:
     """What `rotated` needs: at `positions`, unless the angles have their own. One outside the tables gives NaN."""
-    fetched = (load_heads(starts, live, S),)
+    fetched: gl.tuple = (load_heads(starts, live, S),)
     if len(angles):
         if len(angles.positions):
             positions = gl.load(cell(angles.positions, (tokens,)), live, 0)

@@ -1,7 +1,8 @@
-"""A stage's keys, values and scales as MMA operands."""
+"""A step's two products by mma.sync. Tokens lie along M and queries along N, which is as short as 8."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...device import warp_memory
 from ...device.ptx import pinned
@@ -39,9 +40,9 @@ def _read_words(stage: gl.tensor, SIDE: gl.constexpr, DTYPE: gl.constexpr, S: gl
     upper_tokens, upper_bytes = (lane // 16, lane // 8 % 2) if SIDE else (lane // 8 % 2, lane // 16)
     starts = stage_start(stage, axis(0, S.warps, LAYOUT) // S.team_warps, S) + SIDE * S.side_bytes
     # Only the first four spans meet the swizzle; the rest of an address is a constant.
-    near = swizzled(upper_tokens * 8 + lane % 8, index % min(SPANS, 4) * 2 + upper_bytes, S)
-    far = index // SPANS * (256 * S.vectors) + index % SPANS // 4 * 128
-    words = stack(warp_memory.load_matrices(pinned(starts + near) + far, SIDE == 1))
+    near = swizzled(starts, upper_tokens * 8 + lane % 8, index % min(SPANS, 4) * 2 + upper_bytes, S)
+    far = index // SPANS * (256 * S.token_lanes) + index % SPANS // 4 * (128 * S.tokens)
+    words = stack(warp_memory.load_matrices(pinned(near) + far, SIDE == 1))
     if S.itemsize == 1:
         TEXT: gl.constexpr = _widen_text(DTYPE == gl.float8e4nv, 0x3120 if SIDE else 0x3210)
         widened = gl.inline_asm_elementwise(TEXT, "=r,=r,r", [words], (gl.int32, gl.int32), True, 1)
@@ -49,32 +50,40 @@ def _read_words(stage: gl.tensor, SIDE: gl.constexpr, DTYPE: gl.constexpr, S: gl
     return gl.join(words, words).reshape([S.warps, 8, 4, TILES, SPANS, 2, 2, 2 // S.itemsize, 2])
 
 
+@gluon.constexpr_function
+def state_layout(warps: int) -> gl.NVMMADistributedLayout:
+    """[warp, token or channel, query]"""
+    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+
+
 @gluon.jit
-def read_keys(
-    stage: gl.tensor, CACHE: gl.constexpr, DTYPE: gl.constexpr, A: gl.constexpr, S: gl.constexpr
-) -> gl.tensor:
-    """[warp, token, channel]"""
+def score(queries: gl.tensor, stage: gl.tensor, CACHE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    MMA: gl.constexpr = state_layout(S.warps)
     words = _read_words(stage, 0, CACHE, S).permute(0, 3, 6, 1, 4, 5, 2, 7, 8).reshape([S.warps, S.tokens, S.padded])
-    return open_pairs(gl.convert_layout(words, A, assert_trivial=True), DTYPE)
+    words = gl.convert_layout(words, gl.DotOperandLayout(0, MMA, 4 // S.itemsize), assert_trivial=True)
+    return mma_v2(open_pairs(words, queries.dtype), queries, gl.zeros([S.warps, S.tokens, S.columns], gl.float32, MMA))
 
 
 @gluon.jit
-def read_values(
-    stage: gl.tensor, CACHE: gl.constexpr, DTYPE: gl.constexpr, A: gl.constexpr, S: gl.constexpr
-) -> gl.tensor:
-    """[warp, channel, token], with the channels in the order of `value_channels`."""
+def _as_operand(weights: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """An accumulator's 8x8 blocks lie across the lanes the other way round than the second operand's."""
+    moved = gl.inline_asm_elementwise(
+        "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", [weights], weights.dtype, False, 2
+    )
+    blocks = moved.reshape([S.warps, S.tokens // 8, 8, S.columns // 8, 8]).permute(0, 1, 4, 3, 2)
+    B: gl.constexpr = gl.DotOperandLayout(1, weights.type.layout, 2)
+    return gl.convert_layout(blocks.reshape(weights.shape), B, assert_trivial=True)
+
+
+@gluon.jit
+def weigh(weights: gl.tensor, sums: gl.tensor, stage: gl.tensor, CACHE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """The sums' channels are in the order of `value_channels`."""
     words = _read_words(stage, 1, CACHE, S).permute(0, 4, 6, 7, 1, 3, 5, 2, 8).reshape([S.warps, S.padded, S.tokens])
-    return open_pairs(gl.convert_layout(words, A, assert_trivial=True), DTYPE)
+    words = gl.convert_layout(words, gl.DotOperandLayout(0, sums.type.layout, 2), assert_trivial=True)
+    return mma_v2(open_pairs(words, weights.dtype), _as_operand(weights, S), sums)
 
 
 @gluon.jit
 def value_channels(index: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """ldmatrix transposes bytes in pairs, so of 16 one-byte channels the even ones come first."""
     return index // 16 * 16 + index % 8 * 2 + index // 8 % 2 if S.itemsize == 1 else index
-
-
-@gluon.jit
-def read_scales(stage: gl.tensor, SIDE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
-    """[warp, token, 1]"""
-    starts = stage_start(stage, axis(0, S.warps, MMA) // S.team_warps, S) + 2 * S.side_bytes
-    return warp_memory.load(starts + 4 * (SIDE * S.tokens + axis(1, S.tokens, MMA)), gl.float32, 1)

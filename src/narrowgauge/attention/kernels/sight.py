@@ -1,0 +1,74 @@
+"""Which cached tokens each query sees: causality or a mask, and the window."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...device.views import axis, below, cell, moved
+from .arguments import Batch
+from .queries import identify, owner, position_of, warp_rows
+from .rows import Request, read_request, window_start
+from .schedule import Segment
+
+
+class Sight(NamedTuple):
+    """The first four are [warp, 1, query]."""
+
+    begin: Any
+    count: Any  # of the positions from there that the query may see
+    first_new: Any
+    mask: Any  # the query's row of it, in a tuple
+    clear: Any  # the start and end of the positions that all queries see
+
+
+@gluon.jit
+def _clear_of(batch: Batch, request: Request) -> gl.tuple:
+    return window_start(batch, request.length - 1), request.length - request.count
+
+
+@gluon.jit
+def _clear_span(batch: Batch, segment: Segment, S: gl.constexpr) -> gl.tuple:
+    if S.prefix:
+        start, end = segment.begin, segment.request.length
+        for first in range(0, batch.sharers, 32):
+            sharer = gl.minimum(
+                first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [S.warps], [0])), batch.sharers - 1
+            )
+            starts, ends = _clear_of(batch, read_request(batch, segment.request.row + sharer, S))
+            start, end = gl.maximum(start, gl.max(starts)), gl.minimum(end, gl.min(ends))
+        return start, end
+    else:
+        return _clear_of(batch, segment.request)
+
+
+@gluon.jit
+def read_sight(batch: Batch, segment: Segment, LAYOUT: gl.constexpr, S: gl.constexpr) -> Sight:
+    token, _, live = identify(segment, warp_rows(LAYOUT, S), 0, S)
+    request = owner(batch, segment, token, S)
+    position, first_new = position_of(request, token), request.length - request.count
+    begin = gl.maximum(window_start(batch, position), segment.begin)
+    end = request.length if len(batch.mask) else position + 1
+    if S.prefix:
+        end = gl.minimum(first_new if S.appends else end, segment.request.length)
+        live &= below(token - request.first, request.count)  # which offsets that do not rise can break
+    count = gl.where(live & (position >= 0), gl.maximum(end - begin, 0), 0)
+    mask: gl.tuple = ()
+    if len(batch.mask):
+        mask += (cell(batch.mask, (token,) if len(batch.mask.strides) == 2 else (request.row, token - request.first)),)
+    return Sight(begin, count, first_new, mask, _clear_span(batch, segment, S))
+
+
+@gluon.jit
+def hide(logits: gl.tensor, batch: Batch, sight: Sight, start: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """-inf for the tokens of the step from `start` that a query does not see."""
+    LAYOUT: gl.constexpr = logits.type.layout
+    if (start < sight.clear[0]) | (start + S.step > sight.clear[1]):
+        positions = start + axis(0, S.warps, LAYOUT) // S.team_warps * S.tokens + axis(1, S.tokens, LAYOUT)
+        seen = below(positions - sight.begin, sight.count)
+        if len(batch.mask):
+            drafts, word_stride = positions - sight.first_new, batch.mask.strides[len(batch.mask.strides) - 1]
+            words = gl.load(moved(sight.mask[0], drafts // S.mask_bits, word_stride), seen & (drafts >= 0), -1)
+            seen &= (words if S.mask_bits == 1 else words.to(gl.int32) >> (drafts & (S.mask_bits - 1)) & 1) != 0
+        logits = gl.where(seen, logits, -float("inf"))
+    return logits
