@@ -21,7 +21,7 @@ class Pace(NamedTuple):
     early: int
 
 
-def choose(problem: Problem, queries: int, units: int, card: Card) -> Attend:
+def choose(problem: Problem, queries: int, units: int, windowed: bool, card: Card) -> Attend:
     """For units of about so many queries to a KV head. Blocks have four warps, or eight for the most queries."""
     columns = 8 if queries <= 8 or problem.padded == 256 else 16  # registers bound a warp's sums
     rows = min(next_power_of_two(queries), 8 * columns)
@@ -36,10 +36,11 @@ def choose(problem: Problem, queries: int, units: int, card: Card) -> Attend:
         columns=columns,
         rows=rows,
         tokens=min(max(warp_tokens * team_warps, 16), 128 if wgmma else 64),
-        stages=3,
+        stages=2 if wgmma else 3,
         residents=2 if team_warps < 8 else 1,
         chunk=SMALL_BATCH if units <= SMALL_BATCH else 256,
-        speculates=problem.overlap and not problem.prefix and units <= SMALL_BATCH,
+        # Where a prefix starts under a window depends on lengths that are not read again.
+        speculates=problem.overlap and units <= SMALL_BATCH and not (problem.follows or (problem.prefix and windowed)),
         idle_steps=1,
         wgmma=wgmma,
         streaming=problem.overlap and team_warps < 8,
@@ -75,4 +76,4 @@ def merge(rows: int, parts: int, width: int, aligned: bool, card: Card) -> Merge
     channels = min(max(next_power_of_two(width), 16), 256)
     part_warps = Merge.warps if parts > 8 and rows * width < 4096 * card.processors else 1
     together = min(max(next_power_of_two(parts), 2), 8) * part_warps
-    return Merge(together, part_warps, channels, aligned, card.overlaps_launches)
+    return Merge(together, part_warps, channels, aligned, card.overlaps_launches, once=parts <= together)

@@ -1,4 +1,4 @@
-"""`attention` on an NVIDIA GPU. With shared prefixes, one launch takes each row's own tokens and a second the rest."""
+"""`attention` on an NVIDIA GPU. With shared prefixes, one launch takes those and a second each row's own tokens."""
 
 import math
 from dataclasses import replace
@@ -18,7 +18,7 @@ from .operands import MOST_TOKENS, Operands, Optional, Options, Rotation, Storag
 from .settings import Problem
 
 LOG2_E = math.log2(math.e)
-NAMES = (*Storage._fields, *Operands._fields, "out", "lse", "own_out", "own_lse")
+NAMES = (*Storage._fields, *Operands._fields, "out", "lse", "prefix_out", "prefix_lse")
 
 
 def _tables(storage: Storage, beam_table: Optional) -> Tables:
@@ -70,10 +70,10 @@ def _launch(device: int, problem: Problem, heads: int, arguments: tuple[Any, ...
     card, batch = cards.card(device), arguments[2]
     sharers = batch.sharers.value if problem.prefix else 1
     units = batch.rows.value // sharers + 2 * bool(batch.q_offsets)
-    settings = config.choose(problem, sharers * _typical_new(batch) * problem.group, units, card)
+    settings = config.choose(problem, sharers * _typical_new(batch) * problem.group, units, bool(batch.window), card)
     longest = min(batch.capacity.value, batch.window[0].value if batch.window else MOST_TOKENS)
     pace = config.pace(settings, heads, units * longest, card)
-    if batch.shared_lengths and not problem.prefix:
+    if problem.prefix:
         pace = pace._replace(lead=1 << 29, early=0)  # the second launch starts as soon as this one has waited
     scratch = Scratch(pace.blocks * settings.slot_floats * (pace.runs > 1), pace.blocks * settings.warps)
     grid = Grid._make(map(integer, (heads, *pace[1:])))
@@ -109,6 +109,7 @@ class Attend(binding.OnDevice):
             mask_bits=0 if operands.mask is None else mask_bits(operands.mask),
             appends=operands.new_k is not None,
             prefix=False,
+            follows=False,
             relayed=0 if tables.beams else len(tables.pages),
         )
         flat_lse = lse.view(-1, q.shape[-2]).float()
@@ -124,12 +125,11 @@ class Attend(binding.OnDevice):
         found = cache, tables, batch
         self._prefixes = None
         if batch.shared_lengths:
-            own = self._views("own_out", result.float()), view("own_lse", flat_lse)
-            arguments = *found, inputs._replace(k=(), v=()), results._replace(earlier=own)
-            self._prefixes = _launch(
-                self._device, replace(problem, prefix=True, relayed=len(tables.pages)), heads, arguments
-            )
-            results = Results(*own, (), (), ())
+            earlier = self._views("prefix_out", result.float()), view("prefix_lse", flat_lse)
+            arguments = *found, inputs._replace(k=(), v=()), Results(*earlier, (), (), ())
+            over_prefixes = replace(problem, prefix=True, relayed=len(tables.pages))
+            self._prefixes = _launch(self._device, over_prefixes, heads, arguments)
+            problem, results = replace(problem, follows=True), results._replace(earlier=earlier)
         self._rows = _launch(self._device, problem, heads, (*found, inputs, results))
 
     def _run(self, storage: Storage, operands: Operands, out: Optional) -> tuple[torch.Tensor, Optional]:
@@ -152,8 +152,8 @@ class Attend(binding.OnDevice):
                 cards.allocate(self._shape, self._strides, torch.float32),
                 cards.allocate(*self._lse_size, torch.float32),
             )
-            _held = self._rows(stream, tensors)
-            self._prefixes(stream, tensors)
+            _held = self._prefixes(stream, tensors)
+            self._rows(stream, tensors)
         return result if out is None or out is result else out.copy_(result), lse
 
 

@@ -37,6 +37,7 @@ class Problem(Heads):
     mask_bits: int
     appends: bool
     prefix: bool  # whether this is the launch over shared prefixes
+    follows: bool  # whether it is the launch after that one, which waited before admitting it
     relayed: int  # how many tables have their pages copied ahead of the tokens
 
 
@@ -168,8 +169,10 @@ class Merge:
     channels: int
     aligned: bool
     overlap: bool
-    warps = 4
-    registers = None
+    once: bool  # whether those are all the parts
+    early: bool = False
+    warps: int = 4
+    registers: int | None = None
     shared_bytes = 0
 
     @property

@@ -79,7 +79,7 @@ def standard_cases() -> list[Case]:
         *(Case(f"group-{group}", large, group=group, flashinfer=False) for group in (1, 7, 16)),
         Case("2048x128", (128,) * 2048),
         Case("3x20000-2kv", (20000,) * 3, kv_heads=2),
-        Case("21x700-20kv", (700,) * 21, kv_heads=20),
+        Case("21x700-5kv", (700,) * 21, kv_heads=5),
     ]
 
 

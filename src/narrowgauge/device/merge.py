@@ -24,7 +24,11 @@ def shift(top: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def cleared(values: gl.tensor, logs: gl.tensor) -> gl.tensor:
-    return gl.where(logs == -float("inf"), gl.zeros_like(values), values)
+    """A word at a time, which LLVM would not do."""
+    PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
+    CONSTRAINTS: gl.constexpr = "=r,r,r" if PACK == 1 else "=r,r,r,r"
+    keep = gl.where(logs == -float("inf"), 0, -1)
+    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", CONSTRAINTS, [values, keep], values.dtype, True, PACK)
 
 
 @gluon.jit

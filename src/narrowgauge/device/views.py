@@ -68,7 +68,7 @@ def squeezed(column: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def load_column(pointers: gl.tensor, real: gl.tensor, other: gl.tensor) -> gl.tensor:
-    return gl.load(squeezed(pointers), squeezed(real), other, cache_modifier=".cg")[:, :, None]
+    return gl.load(squeezed(pointers), squeezed(real), other)[:, :, None]
 
 
 @gluon.jit

@@ -76,7 +76,8 @@ def store(addresses: gl.tensor, values: gl.tensor, active: gl.tensor, VECTOR: gl
     BITS: gl.constexpr = values.dtype.primitive_bitwidth * VECTOR
     gl.inline_asm_elementwise(
         _store_text(BITS, VECTOR), _constraints(VECTOR, 2 * VECTOR + max(BITS // 32, 1)),
-        [addresses, gl.to_tensor(active).to(gl.int32), values.to(gl.int32) if BITS < 32 else values], gl.int32, False, VECTOR,
+        [addresses, gl.to_tensor(active).to(gl.int32), values.to(gl.int32) if BITS < 32 else values],
+        gl.int32, False, VECTOR,
     )  # fmt: skip
 
 

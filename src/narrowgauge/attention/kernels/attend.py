@@ -22,7 +22,7 @@ from .rows import differ
 from .schedule import Segment, count_units, find_run, next_segment, no_run, read_chunk, read_unit
 from .sight import read_sight
 from .softmax import attend_step, empty_state, layouts
-from .stages import await_stage, copy_step, meet_team, prefetch_step, step_tokens
+from .stages import await_ring, await_stage, copy_step, meet_team, prefetch_step, step_tokens
 from .tokens import fetch_rotation, load_heads, rotated, row_layout, store_tokens
 
 
@@ -124,12 +124,15 @@ def _attend_segment(context: gl.tuple, inputs: Inputs, factors: gl.tuple, lead: 
         if _first_unwritten(segment, S) < segment.last:
             _append(context, inputs, S)
     state, stage = empty_state(MMA, S), 0
+    if S.wgmma:
+        await_ring()
     for step in range(segment.first, segment.last):
         if step + lead >= segment.run_end:
             admit_next_kernel(S.overlap)
         if S.wgmma:  # ptxas overwrites a wgmma's register operand even if the next round of a loop needs it
             operand = read_queries(DTYPE, QUERIES, S)
-        await_stage(depth, S)
+        else:
+            await_stage(depth, S)
         queries = operand, query_factors
         ahead = _positions(segment, step + depth, S)
         if S.relayed:
@@ -137,8 +140,11 @@ def _attend_segment(context: gl.tuple, inputs: Inputs, factors: gl.tuple, lead: 
         else:
             pages = find_pages(tables, batch, segment.request, ahead, S)
         state = attend_step(state, queries, inputs, batch, sight, segment.begin + step * S.step, stage, CACHE, S)
+        if S.wgmma:
+            await_ring()
         if step + depth < segment.last:
-            meet_team(S)
+            if not S.wgmma:
+                meet_team(S)
             _fill(context, pages, step + depth, stage, S)
         warp_memory.commit()
         stage = gl.where(stage == depth - 1, 0, stage + 1)
@@ -155,8 +161,7 @@ def attend(
     declare_shared_memory()
     _report(0, gl.to_tensor(0), True, S)
     _report(1, gl.to_tensor(0), True, S)
-    # The launch over shared prefixes need not wait here: its first launch did, before admitting it.
-    await_previous_kernel(S.overlap and not S.speculates and not S.prefix)
+    await_previous_kernel(S.overlap and not S.speculates and not S.follows)
     head, run, planned, turn = block_rank() % grid.heads, no_run(), False, 0
     while ~planned | ((run.at < run.stop) & (run.unit < count_units(batch, S))):
         turn += 1

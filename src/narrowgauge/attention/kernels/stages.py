@@ -126,9 +126,15 @@ def await_stage(depth: gl.tensor, S: gl.constexpr) -> None:
     warp_memory.wait(S.stages - 1)
     if depth < S.stages:
         warp_memory.wait(S.stages - 2)
-    if S.wgmma:
-        execute("fence.proxy.async.shared::cta;")
     meet_team(S)
+
+
+@gluon.jit
+def await_ring() -> None:
+    """For wgmma, which needs a fence after the copies. That waits for all of them, so it must come before a refill."""
+    warp_memory.wait(0)
+    execute("fence.proxy.async.shared::cta;")
+    barrier()
 
 
 @gluon.jit
