@@ -67,7 +67,7 @@ def pace(settings: Attend, heads: int, most_tokens: int, card: Card) -> Pace:
     """
     short = most_tokens * heads * 2 * settings.dim * settings.itemsize <= SHORT_BYTES * card.processors
     blocks = card.processors * (1 if short else settings.residents)
-    depth = settings.stages if blocks == card.processors else 2
+    depth = 1 if settings.wgmma else settings.stages if blocks == card.processors else 2
     return Pace(max(blocks, heads), max(blocks // heads, 1), depth, lead=4, early=1)
 
 

@@ -170,9 +170,8 @@ class Merge:
     aligned: bool
     overlap: bool
     once: bool  # whether those are all the parts
-    early: bool = False
-    warps: int = 4
-    registers: int | None = None
+    warps = 4
+    registers = None
     shared_bytes = 0
 
     @property

@@ -14,6 +14,7 @@ from ...device.ptx import declare_shared_memory, shared_base, unhoisted
 from ...device.schedule import block_rank
 from ...device.views import axis, cell
 from ...runtime.compat import barrier
+from . import warp_products, warpgroup_products
 from .addressing import find_pages, is_held, read_relayed, relay_pages, within_page
 from .arguments import Batch, Cache, Grid, Inputs, Results, Tables
 from .finish import finish_segment, merge_teams
@@ -21,7 +22,7 @@ from .queries import fetch_queries, read_factors, read_queries, stage_queries
 from .rows import differ
 from .schedule import Segment, count_units, find_run, next_segment, no_run, read_chunk, read_unit
 from .sight import read_sight
-from .softmax import attend_step, empty_state, layouts
+from .softmax import absorb_step, empty_state, layouts
 from .stages import await_ring, await_stage, copy_step, meet_team, prefetch_step, step_tokens
 from .tokens import fetch_rotation, load_heads, rotated, row_layout, store_tokens
 
@@ -72,6 +73,15 @@ def _fill(context: gl.tuple, pages: gl.tuple, step: gl.tensor, stage: gl.tensor,
 
 
 @gluon.jit
+def _later_pages(context: gl.tuple, step: gl.tensor, arrived_stage: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    _, tables, batch, segment, _, _, _ = context
+    if S.relayed:
+        return read_relayed(tables, segment.request, _positions(segment, step, S), arrived_stage, S)
+    else:
+        return find_pages(tables, batch, segment.request, _positions(segment, step, S), S)
+
+
+@gluon.jit
 def _first_unwritten(segment: Segment, S: gl.constexpr) -> gl.tensor:
     """The segment's first step with tokens that are still to be appended, or its end."""
     if S.appends and not S.prefix:
@@ -112,42 +122,42 @@ def _head_scale(scales: gl.tuple, head: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _attend_segment(context: gl.tuple, inputs: Inputs, factors: gl.tuple, lead: gl.tensor, S: gl.constexpr) -> gl.tuple:
     """Once the ring is filling and the queries are staged."""
-    cache, tables, batch, segment, _, turn, depth = context
+    cache, _, batch, segment, _, turn, depth = context
     CACHE: gl.constexpr = cache.k.start.dtype.element_ty
     DTYPE: gl.constexpr = gl.float16 if S.itemsize == 1 else CACHE
     MMA: gl.constexpr = layouts(S.warps, S.itemsize, S.wgmma)[0]
     QUERIES: gl.constexpr = layouts(S.warps, S.itemsize, S.wgmma)[1]
     query_factors, sight = read_factors(MMA, S) * factors[0], read_sight(batch, segment, MMA, S)
     if not S.wgmma:
-        operand = read_queries(DTYPE, QUERIES, S)
+        queries = read_queries(DTYPE, QUERIES, S)
     if len(inputs.k):  # noqa: SIM102
         if _first_unwritten(segment, S) < segment.last:
             _append(context, inputs, S)
     state, stage = empty_state(MMA, S), 0
-    if S.wgmma:
-        await_ring()
     for step in range(segment.first, segment.last):
         if step + lead >= segment.run_end:
             admit_next_kernel(S.overlap)
-        if S.wgmma:  # ptxas overwrites a wgmma's register operand even if the next round of a loop needs it
-            operand = read_queries(DTYPE, QUERIES, S)
+        start = segment.begin + step * S.step
+        if S.wgmma:  # the other stage is refilled while the tensor cores score this one
+            queries = read_queries(DTYPE, QUERIES, S)  # anew, as ptxas overwrites a wgmma's registers after it
+            await_ring()
+            pages = _later_pages(context, step + 1, stage, S)
+            scores = warpgroup_products.start_scores(queries, stage, S)
+            if step + 1 < segment.last:
+                _fill(context, pages, step + 1, 1 - stage, S)
+            logits = warpgroup_products.await_scores(scores, S) * query_factors
+            state = absorb_step(state, logits, inputs, batch, sight, start, stage, CACHE, S)
+            stage = 1 - stage
         else:
             await_stage(depth, S)
-        queries = operand, query_factors
-        ahead = _positions(segment, step + depth, S)
-        if S.relayed:
-            pages = read_relayed(tables, segment.request, ahead, stage, S)
-        else:
-            pages = find_pages(tables, batch, segment.request, ahead, S)
-        state = attend_step(state, queries, inputs, batch, sight, segment.begin + step * S.step, stage, CACHE, S)
-        if S.wgmma:
-            await_ring()
-        if step + depth < segment.last:
-            if not S.wgmma:
+            pages = _later_pages(context, step + depth, stage, S)
+            logits = warp_products.score(queries, stage, CACHE, S) * query_factors
+            state = absorb_step(state, logits, inputs, batch, sight, start, stage, CACHE, S)
+            if step + depth < segment.last:
                 meet_team(S)
-            _fill(context, pages, step + depth, stage, S)
+                _fill(context, pages, step + depth, stage, S)
+            stage = gl.where(stage == depth - 1, 0, stage + 1)
         warp_memory.commit()
-        stage = gl.where(stage == depth - 1, 0, stage + 1)
     warp_memory.wait(0)
     barrier()
     return merge_teams(state, factors[1], (_reported(0, turn, S) & (sight.count > 0)) | ~segment.request.sound, S)

@@ -50,10 +50,13 @@ def merge(
     LANES: gl.constexpr = S.channels // 8
     WARPS: gl.constexpr = [S.part_warps, S.warps // S.part_warps, 1]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 32 // LANES, LANES], WARPS, [2, 1, 0])
-    admit_next_kernel(S.overlap and S.early)
     tile, column = _indices(gl.program_id(0), (gl.cdiv(width, S.channels),))
     row, first_channel = tile.to(gl.int32) * S.rows + axis(1, S.rows, LAYOUT), column.to(gl.int32) * S.channels
-    channel, part, place = first_channel + axis(2, S.channels, LAYOUT), axis(0, S.parts, LAYOUT), (0,) + _indices(row, row_sizes)
+    channel, part, place = (
+        first_channel + axis(2, S.channels, LAYOUT),
+        axis(0, S.parts, LAYOUT),
+        (0,) + _indices(row, row_sizes),
+    )
     offsets = channel if S.aligned else channel.to(gl.int64) * outs.strides[AXES]
     values = cell(outs, place) + offsets + part.to(gl.int64) * outs.strides[0]
     tops = cell(stats, place) + part.to(gl.int64) * stats.strides[0]
@@ -61,11 +64,13 @@ def merge(
     if S.overlap and S.aligned and gl.program_id(0) < hinted:
         _prefetch_vectors(values, real & (part < parts))
     await_previous_kernel(S.overlap)
-    admit_next_kernel(S.overlap and not S.early)
+    admit_next_kernel(S.overlap)
 
     total = empty_total(S.rows, S.channels, LAYOUT)
     for first in range(0, S.parts if S.once else parts, S.parts):
-        loaded = gl.load(values + first.to(gl.int64) * outs.strides[0], real & (part < parts - first), eviction_policy="evict_first")
+        loaded = gl.load(
+            values + first.to(gl.int64) * outs.strides[0], real & (part < parts - first), eviction_policy="evict_first"
+        )
         live = (row < rows) & (part < parts - first)
         logs = _read_logs(tops + first.to(gl.int64) * stats.strides[0], stats.strides[AXES:], live, log2_base)
         total = absorb(total, cleared(loaded, logs), logs)

@@ -34,17 +34,13 @@ def empty_state(MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def attend_step(
-    state: gl.tuple, queries: gl.tuple, inputs: Inputs, batch: Batch, sight: Sight, start: gl.tensor,
-    stage: gl.tensor, CACHE: gl.constexpr, S: gl.constexpr,
+def absorb_step(
+    state: gl.tuple, logits: gl.tensor, inputs: Inputs, batch: Batch, sight: Sight, start: gl.tensor, stage: gl.tensor,
+    CACHE: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     top, mass, sums = state
     MMA: gl.constexpr = sums.type.layout
-    DTYPE: gl.constexpr = queries[0].dtype
-    if S.wgmma:
-        logits = warpgroup_products.score(queries[0], stage, S) * queries[1]
-    else:
-        logits = warp_products.score(queries[0], stage, CACHE, S) * queries[1]
+    DTYPE: gl.constexpr = gl.float16 if S.itemsize == 1 else CACHE
     if S.token_scales[0]:
         logits *= read_scales(stage, 0, MMA, S)
     if len(inputs.cap):  # the hardware's tanh is too coarse for a cap of 50

@@ -6,7 +6,7 @@ and out, which only renames registers.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 
 @gluon.constexpr_function
@@ -40,11 +40,16 @@ def _side(stage: gl.tensor, SIDE: gl.constexpr, DTYPE: gl.constexpr, S: gl.const
 
 
 @gluon.jit
-def score(queries: gl.tensor, stage: gl.tensor, S: gl.constexpr) -> gl.tensor:
+def start_scores(queries: gl.tensor, stage: gl.tensor, S: gl.constexpr) -> gl.base_value:
     MMA: gl.constexpr = _mma(S.warps, S.tokens)
     keys, unused = _side(stage, 0, queries.dtype, S), gl.zeros([16 * S.warps, S.tokens], gl.float32, MMA)
     operand = _as_matrix(queries, gl.DotOperandLayout(0, MMA, 2))
-    return _as_state(warpgroup_mma(operand, keys.permute((1, 0)), unused, use_acc=False), S)
+    return warpgroup_mma(operand, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def await_scores(started: gl.base_value, S: gl.constexpr) -> gl.tensor:
+    return _as_state(warpgroup_mma_wait(0, (started,)), S)
 
 
 @gluon.jit
