@@ -79,6 +79,7 @@ CASES = {
     "sinks-split": {"sinks": torch.float32, "lengths": (3000,), "scale": 0.01},
     "softcap": {"softcap": 1.5},
     "softcap-50": {"softcap": 50.0},
+    "softcap-huge": {"softcap": 1e9},
     "softcap-saturated": {"softcap": 30.0, "scale": 4.0},
     # Several new tokens
     "one-draft": {"new": 1},

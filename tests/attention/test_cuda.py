@@ -64,8 +64,23 @@ def uniform(rows, length, value=1.0, kv_heads=1, dtype=BF16, device="cuda"):
         {"lengths": tuple(range(8192, 8256)), "shared": (8192,), "kv_heads": 1},
         {"lengths": (2000,) * 16, "beams": 4, "shared": (1500, 1501, 0, 2000)},
         {"lengths": (8000, 3000), "new": 64},
+        {"lengths": (8000, 3000, 64, 700) * 3, "new": 64},
+        {"lengths": (8000, 3000, 64, 700) * 3, "new": 64, "window": 1000} | FUSED,
     ],
-    ids=["long", "fused", "drafts", "window", "sinks", "skewed", "many", "prefix", "beams", "64-drafts"],
+    ids=[
+        "long",
+        "fused",
+        "drafts",
+        "window",
+        "sinks",
+        "skewed",
+        "many",
+        "prefix",
+        "beams",
+        "64-drafts",
+        "largest-tile",
+        "largest-fused",
+    ],
 )
 def test_work_that_is_split_over_many_blocks(settings):
     problem = Problem("cuda", **settings)
@@ -118,6 +133,14 @@ def test_a_replay_divides_new_lengths_as_an_eager_call_does(settings):
         graph.replay()
         problem.verify(*result)
         assert all(map(same_bits, result, problem.call()))
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_no_new_tokens_can_be_captured():
+    q, cache, lengths = uniform(3, 100)
+    graph, out = capture(lambda: ng.attention(q[:, None][:, :0], cache, lengths))
+    graph.replay()
+    assert out.shape == (3, 0, 4, 128)
 
 
 def test_a_replay_recovers_from_a_bad_row():

@@ -21,10 +21,12 @@ class Pace(NamedTuple):
     early: int
 
 
-def choose(problem: Problem, queries: int, units: int, windowed: bool, card: Card) -> Attend:
+def choose(problem: Problem, queries: int, units: int, heads: int, windowed: bool, card: Card) -> Attend:
     """For units of about so many queries to a KV head. Blocks have four warps, or eight for the most queries."""
     columns = 8 if queries <= 8 or problem.padded == 256 else 16  # registers bound a warp's sums
-    rows = min(next_power_of_two(queries), 8 * columns)
+    # The largest tile halves the reads, but is slow to merge, so it is for tiles that few blocks share.
+    plenty = 4 * units * heads * ceil_div(queries, 8 * columns) >= card.processors
+    rows = min(next_power_of_two(queries), columns * (8 if plenty else 4))
     team_warps = ceil_div(rows, columns)
     wgmma = card.hopper and problem.itemsize == 2 and columns == 16 and team_warps >= 4
     # A warp copies 8 KiB in a step. With mma.sync, more than 64 tokens' logits would not fit in its registers.
@@ -43,7 +45,6 @@ def choose(problem: Problem, queries: int, units: int, windowed: bool, card: Car
         speculates=problem.overlap and units <= SMALL_BATCH and not (problem.follows or (problem.prefix and windowed)),
         idle_steps=1,
         wgmma=wgmma,
-        streaming=problem.overlap and team_warps < 8,
     )
     while settings.shared_bytes > card.shared_bytes // settings.residents - RESERVED_BYTES:
         settings = _smaller(settings)
@@ -57,7 +58,9 @@ def _smaller(settings: Attend) -> Attend:
         return replace(settings, residents=1, stages=3)
     if settings.teams > 1:
         return replace(settings, teams=settings.teams // 2)
-    return replace(settings, tokens=settings.tokens // 2)
+    if settings.warp_tokens > 4 and settings.tokens > 16:
+        return replace(settings, tokens=settings.tokens // 2)
+    return replace(settings, team_warps=settings.team_warps // 2, rows=settings.rows // 2)
 
 
 def pace(settings: Attend, heads: int, most_tokens: int, card: Card) -> Pace:

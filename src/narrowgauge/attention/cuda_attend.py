@@ -9,6 +9,7 @@ import torch
 from ..runtime import card as cards
 from ..runtime.binding import Bound, integer, real
 from ..runtime.scratch import Scratch
+from ..runtime.sizes import ceil_div
 from ..runtime.strides import overlap
 from . import binding, config
 from .binding import view
@@ -70,9 +71,10 @@ def _launch(device: int, problem: Problem, heads: int, arguments: tuple[Any, ...
     card, batch = cards.card(device), arguments[2]
     sharers = batch.sharers.value if problem.prefix else 1
     units = batch.rows.value // sharers + 2 * bool(batch.q_offsets)
-    settings = config.choose(problem, sharers * _typical_new(batch) * problem.group, units, bool(batch.window), card)
+    queries = sharers * _typical_new(batch) * problem.group
+    settings = config.choose(problem, queries, units, heads, bool(batch.window), card)
     longest = min(batch.capacity.value, batch.window[0].value if batch.window else MOST_TOKENS)
-    pace = config.pace(settings, heads, units * longest, card)
+    pace = config.pace(settings, heads, units * ceil_div(queries, settings.rows) * longest, card)
     if problem.prefix:
         pace = pace._replace(lead=1 << 29, early=0)  # the second launch starts as soon as this one has waited
     scratch = Scratch(pace.blocks * settings.slot_floats * (pace.runs > 1), pace.blocks * settings.warps)

@@ -7,7 +7,7 @@ import torch
 
 from ..runtime.plans import Plan, Plans, kinds
 from . import checks, plain
-from .operands import Appended, Operands, Optional, Options, Rotation, Storage
+from .operands import Appended, Operands, Optional, Options, Rotation, Storage, result_dtype
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -17,9 +17,16 @@ def _attend_plainly(options: Options, cache: Storage, operands: Operands, out: O
     return result if out is None else out.copy_(result), lse
 
 
+def _attend_to_nothing(dtype: torch.dtype, cache: Storage, operands: Operands, out: Optional) -> Pair:
+    q = operands.q
+    return q.new_empty(q.shape, dtype=dtype) if out is None else out, q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
 def _plan_attention(cache: Storage, operands: Operands, options: Options, out: Optional) -> Plan:
     checks.check_attention(cache, operands, options, out)
-    if not cache.k.is_cuda or operands.q.numel() == 0:
+    if operands.q.numel() == 0:
+        return partial(_attend_to_nothing, result_dtype(operands, options))
+    if not cache.k.is_cuda:
         return partial(_attend_plainly, options)
     from .cuda_attend import Attend
 

@@ -7,6 +7,7 @@ import torch
 from .operands import (
     FP8,
     LARGEST_CODE,
+    MOST_TOKENS,
     Appended,
     Operands,
     Optional,
@@ -107,12 +108,14 @@ class _Request:
         self.shared = 0 if shared is None else int(shared[row // self.sharers])
         self.mask = None if mask is None else mask[tokens] if mask.ndim == 2 else mask[row, : self.new]
         capacity = cache.capacity if beams is None else min(cache.capacity, beams.shape[2])
+        shared_fits = 0 <= self.shared <= capacity
         if cache.page_offsets is not None:
             start, end = cache.page_offsets[row : row + 2].tolist()
             capacity = min(capacity, max(end - start, 0) * cache.k.shape[1])
+        self.leader_appends_from = MOST_TOKENS  # from there on, the prefix cannot be read in the same call
         self.sound = (
             0 <= length <= capacity
-            and 0 <= self.shared <= cache.capacity
+            and shared_fits
             and (self.mask is None or min(len(self.mask), self.mask.shape[1] * mask_bits(self.mask)) >= self.new)
         )
 
@@ -134,7 +137,8 @@ class _Request:
             request, own = divmod(self.row, table.shape[1])
             beams = table[request, own, cached]
             rows = torch.where((beams >= 0) & (beams < table.shape[1]), rows - own + beams, -1)
-        rows = torch.where(cached < self.shared, self.row - self.row % self.sharers, rows)
+        leader = torch.where(cached < self.leader_appends_from, self.row - self.row % self.sharers, -1)
+        rows = torch.where(cached < self.shared, leader, rows)
         return rows if self.operands.new_k is None else torch.where(cached >= self.positions[0], self.row, rows)
 
     def visible(self, cached: torch.Tensor, window: int) -> torch.Tensor:
@@ -190,6 +194,10 @@ def attend(cache: Storage, operands: Operands, options: Options) -> tuple[torch.
     for request in requests:
         if request.sound and operands.new_k is not None and operands.new_v is not None:
             request.append(operands.new_k, operands.new_v, options.style)
+            if request.shared and request.row % request.sharers == 0 and request.length > 0:
+                for other in requests:
+                    if other.row // request.sharers == request.row // request.sharers:
+                        other.leader_appends_from = request.length - request.new
     with torch.autocast(q.device.type, enabled=False):
         for request in requests:
             result = request.attend(options) if request.sound else None

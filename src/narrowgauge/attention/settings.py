@@ -54,7 +54,6 @@ class Attend(Problem):
     speculates: bool  # which needs all units in one chunk
     idle_steps: int
     wgmma: bool
-    streaming: bool  # whether each cached token is read just once
 
     @property
     def warps(self) -> int:
@@ -113,7 +112,7 @@ class Attend(Problem):
         """Of 16 bytes, in a head."""
         return self.padded * self.itemsize // 16
 
-    # Shared memory holds the rings, the queries, relayed pages and two reports. Parts then replace the first two.
+    # Shared memory holds the rings, the queries, relayed pages and reports. Parts then replace the first two.
 
     @property
     def side_bytes(self) -> int:
@@ -133,7 +132,7 @@ class Attend(Problem):
 
     @property
     def _queries_end(self) -> int:
-        return self.queries_offset + self.held_rows * self.query_bytes
+        return self.queries_offset + (self.side_bytes if self.wgmma else self.held_rows * self.query_bytes)
 
     @property
     def part_rows(self) -> int:
@@ -159,7 +158,7 @@ class Attend(Problem):
 
     @property
     def shared_bytes(self) -> int:
-        return self.reports_offset + 8
+        return self.reports_offset + 12
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from triton.experimental.gluon import language as gl
 def raise_flag(flag: gl.tensor, raised: gl.tensor) -> None:
     """All lanes give the same address."""
     gl.inline_asm_elementwise(
-        "{ .reg .pred p; elect.sync _|p, -1; bar.warp.sync -1; @p st.release.gpu.global.b64 [$1], $2; }",
+        "{ .reg .pred p; .reg .b32 lane; mov.u32 lane, %laneid; setp.eq.u32 p, lane, 0;"
+        "bar.warp.sync -1; @p st.release.gpu.global.b64 [$1], $2; }",
         "=r,l,l", [flag, raised], gl.int32, False, 1,
     )  # fmt: skip
 

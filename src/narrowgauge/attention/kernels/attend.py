@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from ...device import warp_memory
 from ...device.overlap import admit_next_kernel, await_previous_kernel
-from ...device.ptx import declare_shared_memory, shared_base, unhoisted
+from ...device.ptx import declare_shared_memory, unhoisted
 from ...device.schedule import block_rank
 from ...device.views import axis, cell
 from ...runtime.compat import barrier
@@ -19,23 +19,13 @@ from .addressing import find_pages, is_held, read_relayed, relay_pages, within_p
 from .arguments import Batch, Cache, Grid, Inputs, Results, Tables
 from .finish import finish_segment, merge_teams
 from .queries import fetch_queries, read_factors, read_queries, stage_queries
+from .reports import forget_lost, report_lost, report_stale, was_stale
 from .rows import differ
-from .schedule import Segment, count_units, find_run, next_segment, no_run, read_chunk, read_unit
-from .sight import read_sight
-from .softmax import absorb_step, empty_state, layouts
+from .schedule import Segment, count_units, find_run, next_segment, no_run, read_chunk, read_unit, readable_prefix
+from .sight import is_spoilt, read_sight
+from .softmax import absorb_step, empty_state
 from .stages import await_ring, await_stage, copy_step, meet_team, prefetch_step, step_tokens
 from .tokens import fetch_rotation, load_heads, rotated, row_layout, store_tokens
-
-
-@gluon.jit
-def _report(WORD: gl.constexpr, turn: gl.tensor, condition: gl.tensor, S: gl.constexpr) -> None:
-    """Tell the block, by its next barrier: word 0 that a page is bad, and word 1 that speculation failed."""
-    warp_memory.store(shared_base() + S.reports_offset + 4 * WORD, turn, condition, 1)
-
-
-@gluon.jit
-def _reported(WORD: gl.constexpr, turn: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    return warp_memory.load(shared_base() + S.reports_offset + 4 * WORD, gl.int32, 1) == turn
 
 
 @gluon.jit
@@ -64,17 +54,17 @@ def _arrived(cache: Cache, pages: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _fill(context: gl.tuple, pages: gl.tuple, step: gl.tensor, stage: gl.tensor, S: gl.constexpr) -> None:
-    cache, tables, _, segment, head, turn, depth = context
+    cache, tables, _, segment, head, depth = context
     positions = _positions(segment, step, S)
     copy_step(cache, pages, positions, head, stage, S)
-    _report(0, turn, (positions < segment.request.length) & ~is_held(cache, pages), S)
+    report_lost(positions, (positions < segment.request.length) & ~is_held(cache, pages), S)
     if S.relayed:
         relay_pages(tables, segment.request, positions + depth * S.step, stage, S)
 
 
 @gluon.jit
 def _later_pages(context: gl.tuple, step: gl.tensor, arrived_stage: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    _, tables, batch, segment, _, _, _ = context
+    _, tables, batch, segment, _, _ = context
     if S.relayed:
         return read_relayed(tables, segment.request, _positions(segment, step, S), arrived_stage, S)
     else:
@@ -94,7 +84,7 @@ def _first_unwritten(segment: Segment, S: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _append(context: gl.tuple, inputs: Inputs, S: gl.constexpr) -> None:
     """A block stores the new tokens that it is about to read, so it need not wait for another to."""
-    cache, tables, batch, segment, head, _, depth = context
+    cache, tables, batch, segment, head, depth = context
     request = segment.request
     first_new, end = request.length - request.count, gl.minimum(segment.begin + segment.last * S.step, request.length)
     for first in range(gl.maximum(segment.begin + segment.first * S.step, first_new), end, S.warps):
@@ -122,14 +112,16 @@ def _head_scale(scales: gl.tuple, head: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _attend_segment(context: gl.tuple, inputs: Inputs, factors: gl.tuple, lead: gl.tensor, S: gl.constexpr) -> gl.tuple:
     """Once the ring is filling and the queries are staged."""
-    cache, _, batch, segment, _, turn, depth = context
+    cache, _, batch, segment, _, depth = context
     CACHE: gl.constexpr = cache.k.start.dtype.element_ty
     DTYPE: gl.constexpr = gl.float16 if S.itemsize == 1 else CACHE
-    MMA: gl.constexpr = layouts(S.warps, S.itemsize, S.wgmma)[0]
-    QUERIES: gl.constexpr = layouts(S.warps, S.itemsize, S.wgmma)[1]
-    query_factors, sight = read_factors(MMA, S) * factors[0], read_sight(batch, segment, MMA, S)
-    if not S.wgmma:
-        queries = read_queries(DTYPE, QUERIES, S)
+    if S.wgmma:
+        MMA: gl.constexpr = warpgroup_products.state_layout(S.warps)
+        query_factors = inputs.scale * factors[0]
+    else:
+        MMA: gl.constexpr = warp_products.state_layout(S.warps)  # type: ignore[no-redef]
+        queries, query_factors = read_queries(DTYPE, MMA, S), read_factors(MMA, S) * factors[0]
+    sight = read_sight(batch, segment, MMA, S)
     if len(inputs.k):  # noqa: SIM102
         if _first_unwritten(segment, S) < segment.last:
             _append(context, inputs, S)
@@ -139,13 +131,12 @@ def _attend_segment(context: gl.tuple, inputs: Inputs, factors: gl.tuple, lead: 
             admit_next_kernel(S.overlap)
         start = segment.begin + step * S.step
         if S.wgmma:  # the other stage is refilled while the tensor cores score this one
-            queries = read_queries(DTYPE, QUERIES, S)  # anew, as ptxas overwrites a wgmma's registers after it
             await_ring()
             pages = _later_pages(context, step + 1, stage, S)
-            scores = warpgroup_products.start_scores(queries, stage, S)
+            scores = warpgroup_products.start_scores(stage, DTYPE, S)
             if step + 1 < segment.last:
                 _fill(context, pages, step + 1, 1 - stage, S)
-            logits = warpgroup_products.await_scores(scores, S) * query_factors
+            logits = warpgroup_products.await_product(scores, S) * query_factors
             state = absorb_step(state, logits, inputs, batch, sight, start, stage, CACHE, S)
             stage = 1 - stage
         else:
@@ -160,7 +151,7 @@ def _attend_segment(context: gl.tuple, inputs: Inputs, factors: gl.tuple, lead: 
         warp_memory.commit()
     warp_memory.wait(0)
     barrier()
-    return merge_teams(state, factors[1], (_reported(0, turn, S) & (sight.count > 0)) | ~segment.request.sound, S)
+    return merge_teams(state, factors[1], is_spoilt(segment, sight, S), S)
 
 
 @gluon.jit
@@ -169,8 +160,7 @@ def attend(
     S: gl.constexpr,
 ) -> None:  # fmt: skip
     declare_shared_memory()
-    _report(0, gl.to_tensor(0), True, S)
-    _report(1, gl.to_tensor(0), True, S)
+    report_stale(0, True, S)
     await_previous_kernel(S.overlap and not S.speculates and not S.follows)
     head, run, planned, turn = block_rank() % grid.heads, no_run(), False, 0
     while ~planned | ((run.at < run.stop) & (run.unit < count_units(batch, S))):
@@ -181,7 +171,8 @@ def attend(
         row = read_unit(batch, run.unit, S)
         segment, rest = next_segment(batch, grid, run, row, S)
         pages = _arrived(cache, _first_pages(tables, batch, segment, S))
-        context = (cache, tables, batch, segment, head, turn, grid.depth)
+        context = (cache, tables, batch, segment, head, grid.depth)
+        forget_lost(S)
         barrier()
         if S.speculates:
             if S.aligned and ~planned & (segment.first < segment.last):
@@ -202,14 +193,16 @@ def attend(
             admit_next_kernel(S.overlap)
 
         if S.speculates:
-            _report(1, turn, differ(chunk, chunk_now), S)
+            report_stale(turn, differ(chunk, chunk_now), S)
             stale, pages_now = differ(row, row_now), _arrived(cache, pages_now)
+            if S.prefix:
+                stale |= readable_prefix(batch, row.index, segment.end, S) != segment.request.length
             for stage in gl.static_range(S.stages):
                 stale |= (pages[stage][0] != pages_now[stage][0]) | (pages[stage][1] != pages_now[stage][1])
-            _report(1, turn, stale, S)
+            report_stale(turn, stale, S)
         stage_queries(fetched, inputs, batch, segment, head, S)
         barrier()
-        planned = ~_reported(1, turn, S)
+        planned = ~was_stale(turn, S)
         if planned & (segment.first < segment.last):
             total = _attend_segment(context, inputs, factors, grid.lead, S)
             finish_segment(total, results, batch, segment, head, grid, scratch, S)

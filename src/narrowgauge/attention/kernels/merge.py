@@ -69,10 +69,12 @@ def merge(
     total = empty_total(S.rows, S.channels, LAYOUT)
     for first in range(0, S.parts if S.once else parts, S.parts):
         loaded = gl.load(
-            values + first.to(gl.int64) * outs.strides[0], real & (part < parts - first), eviction_policy="evict_first"
+            values + gl.cast(first, gl.int64) * outs.strides[0],
+            real & (part < parts - first),
+            eviction_policy="evict_first",
         )
         live = (row < rows) & (part < parts - first)
-        logs = _read_logs(tops + first.to(gl.int64) * stats.strides[0], stats.strides[AXES:], live, log2_base)
+        logs = _read_logs(tops + gl.cast(first, gl.int64) * stats.strides[0], stats.strides[AXES:], live, log2_base)
         total = absorb(total, cleared(loaded, logs), logs)
     merged, merged_logs = as_part(total, scale)
     gl.store(out + row.to(gl.int64) * width + channel, merged, real)

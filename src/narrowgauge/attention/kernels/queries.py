@@ -12,6 +12,7 @@ from ...device.views import axis, cell, squeezed
 from .arguments import Batch, Inputs
 from .rows import Request, read_request
 from .schedule import Segment
+from .stages import swizzled
 from .tokens import fetch_rotation, largest_bits, rotated, row_layout
 
 
@@ -68,16 +69,21 @@ def _stage_rows(fetched: gl.tuple, scale: gl.tensor, first: gl.tensor, S: gl.con
         exponent = gl.maximum(largest_bits(values) >> 23, 27)
         factor *= gl.where(exponent < 255, ((exponent - 13) << 23).to(gl.float32, bitcast=True), float("nan"))
         values = (values.to(gl.float32) * ((267 - exponent) << 23).to(gl.float32, bitcast=True)).to(gl.float16)
-    starts = _row_start(first + axis(1, S.fetched_rows, LAYOUT), S)
-    warp_memory.store(starts + 2 * axis(2, S.padded, LAYOUT), values, True, LAYOUT.size_per_thread[2])
-    warp_memory.store(squeezed(starts + 2 * S.padded), squeezed(factor), True, 1)
+    row, channel = first + axis(1, S.fetched_rows, LAYOUT), axis(2, S.padded, LAYOUT)
+    if S.wgmma:
+        panel = shared_base() + S.queries_offset + channel // 64 * (128 * S.tokens)
+        addresses = swizzled(panel, row, channel % 64 // 8, S) + channel % 8 * 2
+    else:
+        addresses = _row_start(row, S) + 2 * channel
+        warp_memory.store(squeezed(_row_start(row, S) + 2 * S.padded), squeezed(factor), True, 1)
+    warp_memory.store(addresses, values, True, LAYOUT.size_per_thread[2])
 
 
 @gluon.jit
 def stage_queries(
     fetched: gl.tuple, inputs: Inputs, batch: Batch, segment: Segment, kv_head: gl.tensor, S: gl.constexpr
 ) -> None:
-    """Rotate the tile into shared memory, with a factor for each query's logits after its channels."""
+    """Rotate the tile into shared memory: laid out as keys are for wgmma, or else with a factor after each query."""
     _stage_rows(fetched, inputs.scale, 0, S)
     if S.fetched_rows < S.held_rows:
         for first in range(S.fetched_rows, S.held_rows, S.fetched_rows):
@@ -91,8 +97,9 @@ def warp_rows(LAYOUT: gl.constexpr, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def read_queries(DTYPE: gl.constexpr, B: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def read_queries(DTYPE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """[warp, channel, query]. Rows past the held ones repeat those."""
+    B: gl.constexpr = gl.DotOperandLayout(1, MMA, 4 // S.itemsize)
     channel, lanes = axis(1, S.padded, B), 12 // S.itemsize
     addresses = pinned(_row_start(warp_rows(B, S) % S.held_rows, S) + 2 * (channel & lanes)) + 2 * (channel & ~lanes)
     return warp_memory.load(addresses, DTYPE, 2)

@@ -102,5 +102,12 @@ def read_request(batch: Batch, index: gl.tensor, S: gl.constexpr) -> Request:
 
 
 @gluon.jit
+def read_sharers(batch: Batch, leader: gl.tensor, first: gl.tensor, S: gl.constexpr) -> Request:
+    """32 rows of a group in each warp, with its last one repeated."""
+    sharer = first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [S.warps], [0]))
+    return read_request(batch, leader + gl.minimum(sharer, batch.sharers - 1), S)
+
+
+@gluon.jit
 def window_start(batch: Batch, position: gl.tensor) -> gl.tensor:
     return gl.maximum(position + 1 - batch.window[0], 0) if len(batch.window) else position * 0

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from ...device.ptx import unhoisted
 from ...device.schedule import block_rank
 from .arguments import Batch, Grid
-from .rows import Request, Row, as_group, as_request, read_request, read_row, window_start
+from .rows import Request, Row, as_group, as_request, read_request, read_row, read_sharers, window_start
 
 
 class Unit(NamedTuple):
@@ -35,8 +35,9 @@ class Run(NamedTuple):
 
 
 class Segment(NamedTuple):
-    request: Any
+    request: Any  # whose length says what to read
     begin: Any
+    end: Any  # of the unit's tokens, which in a prefix may be more
     tile: Any
     first: Any  # these three are steps of the tile
     last: Any
@@ -128,6 +129,20 @@ def find_run(batch: Batch, grid: Grid, first_chunk: Row, S: gl.constexpr) -> Run
 
 
 @gluon.jit
+def readable_prefix(batch: Batch, leader: gl.tensor, end: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Tokens that no row needs may be unwritten, and those that the first row appends are being written."""
+    needed = 0
+    for first in range(0, batch.sharers, 32):
+        rows = read_sharers(batch, leader, first, S)
+        ends = rows.length - rows.count if S.appends else rows.length
+        needed = gl.maximum(needed, gl.max(gl.where(rows.count > 0, ends, 0)))
+    if S.appends:
+        own = read_request(batch, leader, S)
+        needed = gl.where((own.count > 0) & (own.length > 0), gl.minimum(needed, own.length - own.count), needed)
+    return gl.minimum(gl.maximum(needed, 0), end)
+
+
+@gluon.jit
 def next_segment(batch: Batch, grid: Grid, run: Run, row: Row, S: gl.constexpr) -> gl.tuple:
     """Which may be empty, and the rest of the run."""
     unit = as_unit(batch, row, S)
@@ -140,7 +155,10 @@ def next_segment(batch: Batch, grid: Grid, run: Run, row: Row, S: gl.constexpr) 
     size = gl.minimum(run.size, 1 << 29).to(gl.int32)
     # Worked out now, because the end of a segment is on the critical path and its start may not be.
     before, after = unhoisted(gl.cdiv(first, size)), unhoisted(gl.cdiv(unit.steps - last, size))
-    segment = Segment(unit.request, unit.begin, tile, first, last, run_end, before, after)
+    one = unit.request
+    length = readable_prefix(batch, one.row, one.length, S) if S.prefix else one.length
+    request = Request(one.row, one.first, one.count, length, one.sound, one.page_offsets)
+    segment = Segment(request, unit.begin, one.length, tile, first, last, run_end, before, after)
 
     done, unit_end = tile + 1 >= unit.tiles, run.unit_start + unit.tiles * period
     at = gl.maximum(run.at, gl.minimum(start + period, unit_end))

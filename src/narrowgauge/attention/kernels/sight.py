@@ -8,7 +8,8 @@ from triton.experimental.gluon import language as gl
 from ...device.views import axis, below, cell, moved
 from .arguments import Batch
 from .queries import identify, owner, position_of, warp_rows
-from .rows import Request, read_request, window_start
+from .reports import lost_between
+from .rows import Request, read_sharers, window_start
 from .schedule import Segment
 
 
@@ -32,10 +33,7 @@ def _clear_span(batch: Batch, segment: Segment, S: gl.constexpr) -> gl.tuple:
     if S.prefix:
         start, end = segment.begin, segment.request.length
         for first in range(0, batch.sharers, 32):
-            sharer = gl.minimum(
-                first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [S.warps], [0])), batch.sharers - 1
-            )
-            starts, ends = _clear_of(batch, read_request(batch, segment.request.row + sharer, S))
+            starts, ends = _clear_of(batch, read_sharers(batch, segment.request.row, first, S))
             start, end = gl.maximum(start, gl.max(starts)), gl.minimum(end, gl.min(ends))
         return start, end
     else:
@@ -50,7 +48,7 @@ def read_sight(batch: Batch, segment: Segment, LAYOUT: gl.constexpr, S: gl.const
     begin = gl.maximum(window_start(batch, position), segment.begin)
     end = request.length if len(batch.mask) else position + 1
     if S.prefix:
-        end = gl.minimum(first_new if S.appends else end, segment.request.length)
+        end = gl.minimum(first_new if S.appends else end, segment.end)
         live &= below(token - request.first, request.count)  # which offsets that do not rise can break
     count = gl.where(live & (position >= 0), gl.maximum(end - begin, 0), 0)
     mask: gl.tuple = ()
@@ -72,3 +70,14 @@ def hide(logits: gl.tensor, batch: Batch, sight: Sight, start: gl.tensor, S: gl.
             seen &= (words if S.mask_bits == 1 else words.to(gl.int32) >> (drafts & (S.mask_bits - 1)) & 1) != 0
         logits = gl.where(seen, logits, -float("inf"))
     return logits
+
+
+@gluon.jit
+def is_spoilt(segment: Segment, sight: Sight, S: gl.constexpr) -> gl.tensor:
+    """Whether a query must come out NaN. In a row's own tokens a bad page spoils all its queries."""
+    end = sight.begin + sight.count
+    if S.prefix:
+        lost = lost_between(sight.begin, end, S) | (end > segment.request.length)
+    else:
+        lost = lost_between(0, segment.end, S)
+    return (lost & (sight.count > 0)) | ~segment.request.sound

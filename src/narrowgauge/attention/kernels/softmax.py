@@ -3,25 +3,16 @@
 A warp's state is a total as in `device.merge`: [warp, 1, query], [warp, 16, query] and [warp, channel, query].
 """
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...device.merge import shift
 from ...device.ptx import log2, reciprocal
+from ...device.registers import cut
 from . import warp_products, warpgroup_products
 from .arguments import Batch, Inputs
 from .sight import Sight, hide
 from .stages import read_scales
-
-
-@gluon.constexpr_function
-def layouts(warps: int, itemsize: int, wgmma: bool) -> tuple[Any, Any]:
-    """Of the state and of the queries."""
-    if wgmma:
-        return warpgroup_products.state_layout(warps), warpgroup_products.state_layout(warps)
-    return warp_products.state_layout(warps), gl.DotOperandLayout(1, warp_products.state_layout(warps), 4 // itemsize)
 
 
 @gluon.jit
@@ -34,6 +25,21 @@ def empty_state(MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _tanh(x: gl.tensor) -> gl.tensor:
+    """To a few parts in a million at any size. The hardware's is too coarse for a cap of 50."""
+    series = x * (1 + x * x * (x * x * (2 / 15) - 1 / 3))
+    return gl.where(gl.abs(x) < 0.125, series, 1 - 2 * reciprocal(gl.exp2(x * 2.8853900817779268) + 1))
+
+
+@gluon.jit
+def _exponentiate(logits: gl.tensor, top: gl.tensor, mass: gl.tensor) -> gl.tuple:
+    """The weights, and the mass with them."""
+    weights = gl.exp2(logits - shift(top))
+    added = gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 16, 16, weights.shape[2]]), 1)
+    return weights, mass + gl.convert_layout(added, mass.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def absorb_step(
     state: gl.tuple, logits: gl.tensor, inputs: Inputs, batch: Batch, sight: Sight, start: gl.tensor, stage: gl.tensor,
     CACHE: gl.constexpr, S: gl.constexpr,
@@ -43,8 +49,8 @@ def absorb_step(
     DTYPE: gl.constexpr = gl.float16 if S.itemsize == 1 else CACHE
     if S.token_scales[0]:
         logits *= read_scales(stage, 0, MMA, S)
-    if len(inputs.cap):  # the hardware's tanh is too coarse for a cap of 50
-        logits = inputs.cap[0] * (1 - 2 * reciprocal(gl.exp2(logits * 2.8853900817779268) + 1))
+    if len(inputs.cap):
+        logits = inputs.cap[0] * _tanh(logits)
     logits = hide(logits, batch, sight, start, S)
 
     ranked = logits
@@ -52,12 +58,15 @@ def absorb_step(
         scales = read_scales(stage, 1, MMA, S)
         ranked += gl.minimum(gl.maximum(log2(gl.abs(scales)), -80.0), 120.0)
     new_top = gl.maximum(top, gl.max(ranked, 1)[:, None, :])
-    weights, decay = gl.exp2(logits - shift(new_top)), gl.exp2(top - shift(new_top))
-    added = gl.sum(weights.reshape([S.warps, S.tokens // 16, 16, S.columns]), 1)
-    mass = mass * decay + gl.convert_layout(added, MMA, assert_trivial=True)
-    if S.token_scales[1]:
-        weights *= scales
+    decay = gl.exp2(top - shift(new_top))
     if S.wgmma:
-        return new_top, mass, warpgroup_products.weigh(weights.to(DTYPE), sums * decay, stage, S)
+        mass, started, slices = mass * decay, warpgroup_products.start_sums(sums * decay, S), cut(logits, 2, 1)
+        for index in gl.static_range(2):  # the first half is weighed while the second is exponentiated
+            weights, mass = _exponentiate(gl.convert_layout(slices[index], MMA, assert_trivial=True), new_top, mass)
+            started = warpgroup_products.weigh(weights.to(DTYPE), started, stage, index, S)
+        return new_top, mass, warpgroup_products.await_product(started, S)
     else:
+        weights, mass = _exponentiate(logits, new_top, mass * decay)
+        if S.token_scales[1]:
+            weights *= scales
         return new_top, mass, warp_products.weigh(weights.to(DTYPE), sums * decay, stage, CACHE, S)

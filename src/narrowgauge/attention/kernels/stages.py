@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from ...device import warp_memory
 from ...device.arguments import View
 from ...device.ptx import execute, pinned, shared_base
-from ...device.views import axis, axis_beside, moved, prefetch
+from ...device.views import axis, axis_beside, moved, prefetch_bytes
 from ...runtime.compat import barrier
 from .addressing import is_held, within_page
 from .arguments import Cache
@@ -76,9 +76,7 @@ def _copy_heads(pool: View, starts: gl.tensor, held: gl.tensor, targets: gl.tens
     for first in gl.static_range(0, S.vectors, S.token_lanes):
         real = held if (first + S.token_lanes) * WIDTH <= S.dim else held & (first * WIDTH + channel < S.dim)
         if S.aligned:
-            warp_memory.copy(
-                targets + 16 * first * S.tokens, starts + channel + first * WIDTH, real, True, 16, S.streaming
-            )
+            warp_memory.copy(targets + 16 * first * S.tokens, starts + channel + first * WIDTH, real, True, 16, True)
         else:
             for element in range(WIDTH):
                 sources = starts + (channel + first * WIDTH + element).to(gl.int64) * pool.strides[3]
@@ -109,10 +107,9 @@ def copy_step(
 
 @gluon.jit
 def prefetch_step(cache: Cache, pages: gl.tuple, positions: gl.tensor, head: gl.tensor, S: gl.constexpr) -> None:
-    keys, values, held = _spread(cache, pages, positions, head, S)
-    channel = threads(S)[1] % S.token_lanes * (S.padded // S.token_lanes)
-    prefetch(keys + channel, held & (channel < S.dim))
-    prefetch(values + channel, held & (channel < S.dim))
+    held, within = is_held(cache, pages) & (threads(S)[1] < S.warp_tokens), within_page(positions, S)
+    prefetch_bytes(_token_start(cache.k, pages[0], within, head, S), S.dim * S.itemsize, held)
+    prefetch_bytes(_token_start(cache.v, pages[1], within, head, S), S.dim * S.itemsize, held)
 
 
 @gluon.constexpr_function

@@ -1,0 +1,44 @@
+"""Launch settings keep what the attention kernel relies on, for any shape."""
+
+from compile_only import CARDS
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from narrowgauge.attention import config
+from narrowgauge.attention.settings import Problem
+from narrowgauge.runtime.card import RESERVED_BYTES
+
+
+@settings(max_examples=1000, derandomize=True, deadline=None)
+@given(
+    card=st.sampled_from(list(CARDS.values())),
+    dim=st.sampled_from(range(16, 257, 16)),
+    cache=st.sampled_from([(2, False), (1, False), (1, True)]),
+    style=st.sampled_from([None, "neox"]),
+    tables=st.integers(0, 2),
+    queries=st.integers(1, 70) | st.integers(1, 5000),
+    units=st.integers(1, 70) | st.integers(1, 5000),
+    heads=st.integers(1, 300),
+    tokens=st.integers(0, 1 << 30),
+)
+def test_any_shape_gets_workable_settings(card, dim, cache, style, tables, queries, units, heads, tokens):
+    itemsize, scaled = cache
+    problem = Problem(
+        dim, True, style, card.overlaps_launches, itemsize, (scaled,) * 2, 16, 1, 0, False, False, False, tables
+    )
+    chosen = config.choose(problem, queries, units, heads, False, card)
+    assert (chosen.shared_bytes + RESERVED_BYTES) * chosen.residents <= card.shared_bytes
+    assert 32 // chosen.token_lanes <= chosen.warp_tokens <= 32 and chosen.tokens % 16 == 0
+    assert chosen.stage_bytes % (1024 if chosen.wgmma else 128) == 0
+    assert chosen.warps <= chosen.fetched_rows <= chosen.held_rows <= chosen.part_rows
+    assert chosen.teams * chosen.part_rows * chosen.part_bytes <= chosen.relay_offset
+    assert chosen.room % chosen.parts == 0 and chosen.relay_offset % 8 == 0
+    assert not chosen.speculates or units <= chosen.chunk
+
+    pace = config.pace(chosen, heads, tokens, card)
+    assert pace.blocks >= pace.runs * heads >= 1
+    if chosen.wgmma:
+        assert (chosen.teams, chosen.stages, pace.depth) == (1, 2, 1) and chosen.rows <= chosen.tokens
+    else:
+        assert max(chosen.stages - 1, 2) <= pace.depth <= chosen.stages
+    assert pace.runs == 1 or 4 * pace.blocks * chosen.slot_floats <= 16 << 20
