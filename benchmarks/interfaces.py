@@ -1,4 +1,4 @@
-"""Time `linear` through the interfaces that users call. Needs a GPU, and writes results/interfaces.json."""
+"""Time the ops through the interfaces that users call. Needs a GPU, and writes results/interfaces.json."""
 
 import json
 import os
@@ -54,6 +54,24 @@ def host_times(rows):
     return {name: host_us(call) for name, call in calls.items()}
 
 
+def attention_host_times():
+    cache = ng.KVCache.allocate(8, 1024, 8, 128, page_size=16, device="cuda")
+    q, k, lengths = randn(8, 32, 128), randn(8, 8, 128), torch.full((8,), 1000, dtype=torch.int32, device="cuda")
+    rope, slots, shared = ng.Rope.from_theta(128, 1024, device="cuda"), torch.arange(8, device="cuda"), lengths[:2] // 2
+    outs, stats, dense = randn(8, 16, 512), randn(8, 16).float(), randn(8, 8, 1000, 128)
+    calls = {
+        "attention": lambda: ng.attention(q, cache, lengths),
+        "fused_step": lambda: ng.attention(q, cache, lengths, append=(k, k), rope=rope),
+        "shared_prefix": lambda: ng.attention(q, cache, lengths, shared_lengths=shared),
+        "append": lambda: cache.append(k, k, slots),
+        "merge": lambda: ng.merge_attention(outs, stats),
+        "torch_sdpa": lambda: torch.nn.functional.scaled_dot_product_attention(
+            q[:, :, None], dense, dense, enable_gqa=True
+        ),
+    }
+    return {name: host_us(call) for name, call in calls.items()}
+
+
 def decoder_layer_us(rows):
     """The four products of a Llama-3-8B layer, each reading the one before, and with a PyTorch kernel between."""
     layers = [
@@ -83,6 +101,7 @@ def main():
     results = {
         "setup": {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__},
         "host_us": {rows: host_times(rows) for rows in (1, 16, 256)},
+        "attention_host_us": attention_host_times(),
         "decoder_layer_us": {rows: decoder_layer_us(rows) for rows in (1, 16)},
         "input_gradient_us": {
             f"{m}x{n}x{k}": gradient_us(m, n, k) for m, n, k in ((512, 4096, 4096), (4096, 4096, 14336))

@@ -37,3 +37,14 @@ def test_writes_what_it_prints(tmp_path, capsys):
     assert (record["rows"], record["out"], record["in"], record["peer"]) == (3, 208, 1096, "cublas-dense")
     assert record["speedup"] == pytest.approx(record["peer_us"] / record["us"], abs=0.01)
     assert "int8 mean speedup" in capsys.readouterr().out
+
+
+@pytest.mark.cuda
+def test_attention_cases_are_chosen_by_pattern(tmp_path, capsys):
+    path = tmp_path / "attention.json"
+    assert main(["bench", "attention", "--cases", "1x40*", "merge-1", "--output", str(path)]) == 0
+    timed, merged = json.loads(path.read_text())["results"]
+    assert (timed["case"], merged["case"]) == ("1x4096", "merge-1")
+    assert timed["peer_us"] == pytest.approx(min(timed["peers_us"].values()), abs=0.01)
+    assert main(["bench", "attention", "--cases", "nothing"]) == 1
+    assert "the cases are 1x1024" in capsys.readouterr().err

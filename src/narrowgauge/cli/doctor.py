@@ -5,14 +5,18 @@ import importlib.util
 import os
 import shutil
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import reference
+from ..attention.api import attention, merge_attention
+from ..attention.cache import KVCache
+from ..attention.rope import Rope
 from ..bench.timing import TOLERANCE, row_error
-from ..gemm import reference
 from ..gemm.api import linear
 from ..quantize.weights import quantize_weight
 from ..runtime.card import card
@@ -50,7 +54,7 @@ def _path(device: str) -> str:
     return f"{torch.cuda.get_device_name()}: the mma.sync kernel for few rows, dequantising and cuBLAS for many"
 
 
-def _errors(device: str) -> Iterator[tuple[str, float]]:
+def _linear_errors(device: str) -> Iterator[tuple[str, float]]:
     generator = torch.Generator(device).manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
@@ -59,10 +63,36 @@ def _errors(device: str) -> Iterator[tuple[str, float]]:
     for index, (name, rows, (n, k), scheme) in enumerate(PRODUCTS if device == "cuda" else PRODUCTS[:3]):
         x, weight = draw(rows, k), quantize_weight(draw(n, k) * k**-0.5, **scheme)
         options: dict[str, Any] = {"bias": draw(n), "activation": "silu", "gated": True} if index > 1 else {}
-        yield name, row_error(linear(x, weight, **options), reference.linear(x, weight, **options))
+        yield name, _error(linear, reference.linear, x, weight, **options)
     x, upstream = draw(64, k).requires_grad_(), draw(64, n)
     (gradient,) = torch.autograd.grad(linear(x, weight), x, upstream)
     yield "input gradient", row_error(gradient, upstream.float() @ weight.dequantize())
+
+
+def _attention_errors(device: str) -> Iterator[tuple[str, float]]:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device=device).bfloat16()
+
+    lengths, rows = torch.tensor([1000, 300], device=device), torch.arange(2, device=device)[:, None]
+    rope = Rope.from_theta(128, 1000, device=device)
+    for name, dtype, new in (
+        ("bf16 cache", torch.bfloat16, 1),
+        ("int8 cache", torch.int8, 1),
+        ("16 new tokens", torch.bfloat16, 16),
+    ):
+        cache = KVCache.allocate(2, 1000, 2, 128, dtype=dtype, page_size=16, device=device)
+        k, v = draw(2, 2, 1000, 2, 128)
+        cache.append(k, v, cache.slots(rows, torch.arange(1000, device=device)))
+        q, fused = draw(2, new, 8, 128), {"append": tuple(draw(2, 2, new, 2, 128)), "rope": rope}
+        yield f"attention, {name}", _error(attention, reference.attention, q, cache, lengths, **fused)
+    yield "merge", _error(merge_attention, reference.merge_attention, draw(8, 4, 512), draw(8, 4).float())
+
+
+def _error(op: Callable[..., Any], plain: Callable[..., Any], *arguments: Any, **options: Any) -> float:
+    result, expected = op(*arguments, **options), plain(*arguments, **options)
+    return row_error(*((result[0], expected[0]) if isinstance(result, tuple) else (result, expected)))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -79,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
     if missing and device == "cuda":
         return 1
     wrong = 0
-    for name, error in _errors(device):
+    for name, error in chain(_linear_errors(device), _attention_errors(device)):
         right = error <= TOLERANCE
         wrong += not right
         print(f"{'ok' if right else 'WRONG'}: {name} (worst row's relative error {error:.1e})", flush=True)

@@ -28,7 +28,8 @@ def forget_lost(S: gl.constexpr) -> None:
 def report_lost(positions: gl.tensor, lost: gl.tensor, S: gl.constexpr) -> None:
     """Tokens whose page is bad. The first and the last of them are kept."""
     gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p red.shared.min.s32 [$1 + 4], $2; @p red.shared.max.s32 [$1 + 8], $2; }",
+        "{ .reg .pred p; setp.ne.b32 p, $3, 0;"
+        "@p red.shared.min.s32 [$1 + 4], $2; @p red.shared.max.s32 [$1 + 8], $2; }",
         "=r,r,r,r", [shared_base() + S.reports_offset, positions, lost.to(gl.int32)], gl.int32, False, 1,
     )  # fmt: skip
 

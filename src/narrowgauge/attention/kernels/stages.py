@@ -128,7 +128,7 @@ def await_stage(depth: gl.tensor, S: gl.constexpr) -> None:
 
 @gluon.jit
 def await_ring() -> None:
-    """For wgmma, which needs a fence after the copies. That waits for all of them, so it must come before a refill."""
+    """For wgmma, which needs a fence after the copies."""
     warp_memory.wait(0)
     execute("fence.proxy.async.shared::cta;")
     barrier()

@@ -40,6 +40,7 @@ def _tiles(DTYPE: gl.constexpr, S: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def start_scores(stage: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.base_value:
+    """Queries stay in shared memory: ptxas overwrites a register operand even if a loop's next round needs it."""
     tiles = _tiles(DTYPE, S)
     queries, keys = tiles.index(2 * S.stages).slice(0, S.rows), tiles.index(2 * stage)
     unused = gl.zeros([S.rows, S.tokens], gl.float32, _mma(S.warps, S.tokens))
