@@ -12,7 +12,7 @@ from ..attention.api import attention, merge_attention
 from ..attention.cache import KVCache
 from ..attention.rope import Rope
 from . import attention_peers
-from .attention_cases import Case, Data, build
+from .attention_cases import FEWEST_COPIES, Case, Data, build
 from .ceilings import Ceilings
 from .timing import TOLERANCE, Contender, Timing, copies, race, row_error
 
@@ -72,7 +72,7 @@ def merging(token_counts: Sequence[int], ceilings: Ceilings) -> Iterator[Record]
     for tokens in token_counts:
         outs = torch.randn(tokens, 8, 16, 512, dtype=torch.bfloat16, device="cuda")
         stats = torch.randn(tokens, 8, 16, device="cuda")
-        sets = [outs.clone() for _ in range(copies(outs.nbytes))]
+        sets = [outs.clone() for _ in range(max(copies(outs.nbytes), FEWEST_COPIES))]
         expected = reference.merge_attention(outs, stats, dim=1, base=2)[0]
         ops: dict[str, Callable[..., Any]] = {"ours": partial(merge_attention, dim=1, base=2)}
         if importlib.util.find_spec("flashinfer"):

@@ -36,7 +36,7 @@ def builders(case: Case) -> Iterator[tuple[str, Builder]]:
             yield "flashinfer", _decode
             yield "flashinfer-balanced", _balanced
     if wide and case.sharers == 1 and not case.step:
-        if "fa3-fwd" in versions():
+        if "fa3-fwd" in versions() and case.window is None:  # its published build has no windows
             yield "fa3", _flash_attention_3
         if not versions() and plain and len(set(case.lengths)) == 1:
             yield SDPA, _sdpa
