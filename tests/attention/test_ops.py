@@ -119,14 +119,14 @@ def inputs(device):
 
 
 def check_views(device, build, inside, step=decode, **options):
-    """Compiled and eager steps agree, on each slice of a larger buffer in turn, and leave the same memory."""
+    """Compiled and eager steps agree, on slices of a larger buffer, and leave the same memory."""
     table, arguments = inputs(device)
     memory = [randn(3, *SHAPES[build], device=device)]
     if build is stacked_scales:
         memory = [(20 * memory[0]).to(torch.int8), randn(3, 6, 2, 2, 16, device=device, dtype=torch.float32).abs()]
     expected = [buffer.clone() for buffer in memory]
     function = compiled((lambda views, *rest: step(build(*views, table), *rest)) if inside else step, **options)
-    for index in (1, 0):
+    for index in (0,) if inside else (1, 0):
         views = [buffer[index] for buffer in memory]
         results = function(views if inside else build(*views, table), *arguments)
         assert all(map(same_bits, results, step(build(*[buffer[index] for buffer in expected], table), *arguments)))
@@ -143,6 +143,17 @@ def test_views_of_one_buffer(device, build, inside):
 def test_views_of_one_buffer_in_inference_mode(device, inside):
     with torch.inference_mode():
         check_views(device, two_layers, inside)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_traced_at_the_start_of_a_buffer_refuses_a_later_slice(device, dynamic):
+    (table, arguments), memory = inputs(device), randn(3, *SHAPES[stacked], device=device)
+    function = compiled(lambda kv: decode(stacked(kv, table), *arguments), dynamic=dynamic)
+    function(memory[0])
+    before = memory.clone()
+    with pytest.raises((ValueError, RuntimeError), match=r"shares memory in a way that torch\.compile cannot write to"):
+        function(memory[1])
+    assert same_bits(memory, before)
 
 
 def test_an_unpickled_cache_appends_to_its_own_tensors(device):
@@ -173,7 +184,7 @@ def test_inductor_keeps_the_old_values_of_a_slice(device):
     check_views(device, stacked, True, step, backend="inductor")
 
 
-@pytest.mark.parametrize("name", ["k-and-v", "interleaved-layers", "reinterpreted", "values-and-scales"])
+@pytest.mark.parametrize("name", ["k-and-v", "slice", "interleaved-layers", "reinterpreted", "values-and-scales"])
 def test_sharing_that_cannot_be_compiled_is_refused(device, name):
     table, arguments = inputs(device)
     kv = randn(*SHAPES[stacked], device=device)
@@ -181,6 +192,7 @@ def test_sharing_that_cannot_be_compiled_is_refused(device, name):
     packed = ng.KVCache(codes[..., :32], codes[..., 32:64], table, k_scale=codes.view(torch.float32)[..., 16])
     given, build = {
         "k-and-v": (kv.unbind(0), lambda k, v: [ng.KVCache(k, v, table)]),
+        "slice": ([randn(2, *SHAPES[stacked], device=device)[1]], lambda kv: stacked(kv, table)),
         "interleaved-layers": (
             randn(6, 2, 2, 16, 64, device=device).unbind(1),
             lambda a, b: side_by_side(a, table) + side_by_side(b, table),

@@ -12,7 +12,7 @@ from torch._higher_order_ops.auto_functionalize import get_base
 from torch._prims_common import compute_required_storage_length as storage_length
 
 from ..runtime.tracing import needs_dispatcher
-from .operands import Optional, Storage
+from .operands import Storage
 
 # For each field of `Storage` that is a view: its buffer, shape, strides and offset.
 Anchors = list[tuple[torch.Tensor, tuple[int, ...], tuple[int, ...], int] | None]
@@ -74,6 +74,14 @@ def _collides(base: Any, siblings: list[torch.Tensor], trace: Any) -> bool:
     return False
 
 
+def _refusal(field: int) -> ValueError:
+    return ValueError(
+        f"the cache's {Storage._fields[field]} shares memory in a way that torch.compile cannot write to; "
+        "build the KVCache outside the compiled function, or inside it from plain views of one whole buffer, "
+        "and keep each dtype in a buffer of its own"
+    )
+
+
 def split(cache: Storage, trace: Any) -> tuple[list[Any], ...]:
     """The arguments of `join`, from the tensors that the functionalisation mode `trace` sees."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
@@ -85,34 +93,27 @@ def split(cache: Storage, trace: Any) -> tuple[list[Any], ...]:
     for field, view in _written(cache):
         base: Any = view if get_base(view) is None else get_base(view)
         # A base that is itself a view, as after `view(dtype)`, would be copied whole on every call.
-        if base.dtype != view.dtype or not base.is_base_tensor() or _collides(base, buffers, trace):
-            raise ValueError(
-                f"the cache's {Storage._fields[field]} shares memory in a way that torch.compile cannot write to; "
-                "build the KVCache outside the compiled function, or inside it from plain views of one argument, "
-                "and keep each dtype in a buffer of its own"
-            )
+        # Inductor copies one that has an offset from the wrong place, which may lie outside the buffer.
+        whole = base.dtype == view.dtype and base.is_base_tensor() and statically_known_true(base.storage_offset() == 0)
+        if not whole or _collides(base, buffers, trace):
+            raise _refusal(field)
         index = next((i for i, buffer in enumerate(buffers) if buffer is base), len(buffers))
         if index == len(buffers):
             buffers.append(base)
         owners += field, index
-        geometry += view.storage_offset() - base.storage_offset(), *view.shape, *view.stride()
+        geometry += view.storage_offset(), *view.shape, *view.stride()
         others[field] = None
-    originals = [None if statically_known_true(buffer.storage_offset() == 0) else buffer for buffer in buffers]
-    return buffers, originals, owners, geometry, others
+    return buffers, owners, geometry, others
 
 
-def join(
-    buffers: list[torch.Tensor], originals: list[Optional], owners: list[int], geometry: list[int], others: list[Any]
-) -> Storage:
+def join(buffers: list[torch.Tensor], owners: list[int], geometry: list[int], others: list[Any]) -> Storage:
     """`owners` has each written view's field and buffer, and `geometry` its offset, shape and strides."""
-    for buffer, original in zip(buffers, originals, strict=True):
-        # If the graph still needs the old values it writes to a copy, which Inductor takes from the wrong offset.
-        if original is not None and original.data_ptr() != buffer.data_ptr():
-            buffer.copy_(original)
     fields = list(others)
     for field, index in zip(owners[::2], owners[1::2], strict=True):
         buffer, ndim = buffers[index], 4 if field < 2 else 3
+        if buffer.storage_offset():  # no guard keeps a graph that was traced on a whole buffer from a slice
+            raise _refusal(field)
         offset, *geometry = geometry
-        fields[field] = buffer.as_strided(geometry[:ndim], geometry[ndim : 2 * ndim], buffer.storage_offset() + offset)
+        fields[field] = buffer.as_strided(geometry[:ndim], geometry[ndim : 2 * ndim], offset)
         geometry = geometry[2 * ndim :]
     return Storage(*fields)

@@ -60,11 +60,11 @@ def _write_through_buffers(op: Any, name: str, rest: str, run: Callable[..., Any
     """Have the compiler replace `op` with one that takes each buffer once, and the views as numbers."""
 
     def on_views(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: function(*aliasing.join(*arguments[:5]), *arguments[5:])
+        return lambda *arguments: function(*aliasing.join(*arguments[:4]), *arguments[4:])
 
-    schema = f"(Tensor(a!)[] buffers, Tensor?[] originals, int[] owners, SymInt[] geometry, Tensor?[] others, {rest}"
+    schema = f"(Tensor(a!)[] buffers, int[] owners, SymInt[] geometry, Tensor?[] others, {rest}"
     whole = torch.library.custom_op(f"narrowgauge::{name}", on_views(run), mutates_args=("buffers",), schema=schema)
-    whole.register_fake(lambda *arguments: fake(*arguments[4], *arguments[5:]))
+    whole.register_fake(lambda *arguments: fake(*arguments[3], *arguments[4:]))
 
     @op.register_torch_dispatch(FunctionalTensorMode)
     def _(mode: Any, function: Any, types: Any, arguments: tuple[Any, ...], keywords: Any) -> Any:
