@@ -57,9 +57,12 @@ def test_a_compiled_layer_builds_its_cache_and_sees_its_own_append(device):
 
     problem = Problem(device, **FUSED, **FP8_CACHE)
     cache = problem.cache
-    tensors = cache.k, cache.v, cache.k_scale, cache.v_scale
+    tensors = tuple(t.clone() for t in (cache.k, cache.v, cache.k_scale, cache.v_scale))  # whole buffers
     rest = cache.page_table, problem.lengths, problem.cos, problem.sin
-    problem.verify(*compiled(layer)(problem.q, *problem.options["append"], tensors, *rest))
+    result = compiled(layer)(problem.q, *problem.options["append"], tensors, *rest)
+    for stored, written in zip((cache.k, cache.v, cache.k_scale, cache.v_scale), tensors, strict=True):
+        stored.copy_(written)
+    problem.verify(*result)
 
 
 def test_a_compiled_step_splits_one_buffer_into_k_and_v(device):

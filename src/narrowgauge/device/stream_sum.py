@@ -7,6 +7,7 @@ its sums in the block's slot and raises a flag of its own.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..runtime.compat import TIGHT_REGISTERS
 from .arguments import Work
 from .flags import await_flag, raise_flag
 from .schedule import block_rank, last_rank
@@ -51,6 +52,11 @@ def hand_over(sums: gl.tensor, work: Work, scratch: gl.tuple) -> None:
     raise_flag(flags, scratch[2])
 
 
+@gluon.constexpr_function
+def _tight_registers() -> bool:
+    return TIGHT_REGISTERS
+
+
 @gluon.jit
 def collect(sums: gl.tensor, work: Work, tile: gl.tensor, scratch: gl.tuple) -> gl.tensor:
     """Add what the other blocks of this tile left, if there are any. The last of them is the first to be ready."""
@@ -59,6 +65,8 @@ def collect(sums: gl.tensor, work: Work, tile: gl.tensor, scratch: gl.tuple) -> 
     while (tile < work.shared_tiles) & (rank > block_rank()):
         places, real, flags = _slot(values, work, rank, scratch)
         await_flag(flags, scratch[2], True)
+        if _tight_registers():  # sums of tokens that are not real are never stored, so reading some does no harm
+            real |= gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None] < values.shape[0] // 2
         values += gl.load(places, real, cache_modifier=".cg")
         rank -= 1
     return _as_sums(values, sums)
