@@ -65,8 +65,7 @@ def collect(sums: gl.tensor, work: Work, tile: gl.tensor, scratch: gl.tuple) -> 
     while (tile < work.shared_tiles) & (rank > block_rank()):
         places, real, flags = _slot(values, work, rank, scratch)
         await_flag(flags, scratch[2], True)
-        if _tight_registers():  # sums of tokens that are not real are never stored, so reading some does no harm
-            real |= gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None] < values.shape[0] // 2
-        values += gl.load(places, real, cache_modifier=".cg")
+        # Sums of tokens that are not real are never stored, so reading them does no harm.
+        values += gl.load(places, None if _tight_registers() else real, cache_modifier=".cg")
         rank -= 1
     return _as_sums(values, sums)

@@ -8,7 +8,7 @@ import triton
 
 TESTED = "3.6 to 3.9"
 _RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
-TIGHT_REGISTERS = _RELEASE == (3, 8)  # the largest tile spills there if each of stream-K's loads has a mask
+TIGHT_REGISTERS = _RELEASE == (3, 8)  # the largest tile spills there if stream-K's loads are masked
 
 try:
     from triton.backends.nvidia.driver import make_tensordesc_arg
