@@ -122,6 +122,10 @@ def edit(path, content):
         ("config.json", {"hidden_act": "unheard-of"}, "settings of .*unheard-of"),
         ("config.json", {"vocab_size": 5}, "gave token 5; this model has only 5"),
         ("generation_config.json", "[]", "settings of .* damaged"),
+        ("generation_config.json", {"eos_token_id": "</s>"}, "check its generation_config.json"),
+        ("generation_config.json", {"eos_token_id": [[]]}, "check its generation_config.json"),
+        ("generation_config.json", {"min_length": "10"}, "check its generation_config.json"),
+        ("generation_config.json", {"repetition_penalty": "1.1"}, "check its generation_config.json.*penalty"),
         ("tokenizer.json", "{}", "tokenizer files of .* damaged"),
         ("tokenizer_config.json", "[]", "tokenizer files of .* damaged"),
         ("chat_template.jinja", "{{ raise_exception('no system turn') }}", "chat template of .*no system turn"),
@@ -147,10 +151,38 @@ def test_unused_tensors_are_a_warning_of_one_line(folder, command):
     assert re.search(r"^narrowgauge: warning: the model does not use 9 .* these weights$", err, re.M)
 
 
-def test_a_checkpoint_that_asks_for_several_answers_gives_one(folder, command):
-    expected = command("w5")[:2]
-    edit(folder / "generation_config.json", {"do_sample": True, "num_beams": 4, "num_return_sequences": 2})
-    assert command("w5")[:2] == expected
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "num_beams": 4, "num_return_sequences": 2},
+        {"prompt_lookup_num_tokens": 3},
+        {"assistant_early_exit": 1},
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"dola_layers": "high"},
+        {"output_hidden_states": "yes"},
+    ],
+)
+def test_one_answer_comes_a_token_at_a_time_whatever_the_checkpoint_asks(folder, command, settings):
+    expected = command("w5 w6 w5 w6 w5")[:2]
+    edit(folder / "generation_config.json", settings)
+    status, out, err = command("w5 w6 w5 w6 w5")
+    assert (status, out) == expected
+    assert "6 tokens:" in err
+
+
+def test_the_checkpoints_stop_strings_end_the_answer(folder, command):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["abcdef"])  # transformers spells this to learn how tokens join
+    tokenizer.save_pretrained(folder)
+    first = command("w5")[1].split()[0]
+    edit(folder / "generation_config.json", {"stop_strings": [first]})
+    assert command("w5")[:2] == (0, f"{first}\n")
+
+
+def test_a_fault_in_a_layer_is_not_blamed_on_the_settings(command, monkeypatch):
+    monkeypatch.setattr("narrowgauge.nn.linear.linear", None)
+    with pytest.raises(TypeError, match="not callable"):
+        command("w5")
 
 
 def test_a_wrong_folder(command, tmp_path):

@@ -3,6 +3,9 @@
 import argparse
 import sys
 import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +16,17 @@ from ..nn.config import PRESETS
 
 # Logits are divided by the temperature in fp32, which must neither overflow nor give NaN.
 COLDEST, HOTTEST = 1e-6, 1e6
+# A checkpoint's settings may ask for other ways to decode, which cannot be streamed and timed token by token.
+ONE_TOKEN_A_STEP = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "prompt_lookup_num_tokens": None,
+    "assistant_early_exit": None,
+    "penalty_alpha": None,
+    "dola_layers": None,
+    "output_attentions": False,
+    "output_hidden_states": False,
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +69,8 @@ def run(args: argparse.Namespace) -> int:
     if args.seed is not None:
         torch.manual_seed(args.seed)
     clock = TokenClock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    answer(model, tokens, clock, min(args.max_new_tokens, context - tokens.shape[1]), args.temperature)
+    with blame_settings(args.model):
+        answer(model, tokens, clock, min(args.max_new_tokens, context - tokens.shape[1]), args.temperature, tokenizer)
     before, after = weight_bytes(model)
     print(f"\n{clock.summary()} on {model.device}", file=sys.stderr)
     print(f"weights: {before / 1e6:,.1f} MB before, {after / 1e6:,.1f} MB after", file=sys.stderr)
@@ -89,18 +104,39 @@ def encode(tokenizer: Any, prompt: str) -> torch.Tensor:
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
 
 
+@contextmanager
+def blame_settings(name: str) -> Iterator[None]:
+    """transformers checks few of a checkpoint's generation settings, and a wrong one fails wherever it is used."""
+    try:
+        yield
+    except Exception as error:
+        calls = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+        if calls & {"forward", "put", "end"}:  # the model or the streamer failed
+            raise
+        with blame(f"the generation settings of {name} cannot be used; check its generation_config.json"):
+            raise
+
+
 @torch.inference_mode()
-def answer(model: Any, tokens: torch.Tensor, streamer: Any, max_new_tokens: int, temperature: float = 0.0) -> None:
+def answer(
+    model: Any,
+    tokens: torch.Tensor,
+    streamer: Any,
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    tokenizer: Any = None,
+) -> None:
+    """The `tokenizer` serves a checkpoint that has stop strings."""
     tokens = tokens.to(model.device)
     model.generate(
         tokens,
         attention_mask=torch.ones_like(tokens),
         max_new_tokens=max_new_tokens,
-        num_beams=1,  # a checkpoint may ask for beams or several answers, which cannot be streamed
-        num_return_sequences=1,
         do_sample=temperature > 0,
         temperature=temperature or None,
         streamer=streamer,
+        tokenizer=tokenizer,
+        **ONE_TOKEN_A_STEP,
     )
 
 
