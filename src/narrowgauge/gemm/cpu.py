@@ -1,6 +1,7 @@
 """`linear` where there is no NVIDIA GPU."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
@@ -67,8 +68,7 @@ def _packed_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> torch.T
 
 
 def _decoded_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> torch.Tensor:
-    x = x.float()
-    product = x.new_empty(x.shape[0], form.out_features)
+    x, slabs = x.float().contiguous(), []
     height = max(SLAB // form.width // 64, 1) * 64
     for start in range(0, form.out_features, height):
         stop = min(start + height, form.out_features)
@@ -80,8 +80,20 @@ def _decoded_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> torch.
             _apply_by_group(
                 torch.Tensor.mul_, values, cpu_layout.group_view(packed.scales, form)[start:stop].float(), form
             )
-        torch.mm(x, values.T, out=product[:, start:stop])  # with out=, autocast leaves it in fp32
+        slabs.append(_fp32_product(x, values))
+    product = slabs[0] if len(slabs) == 1 else torch.cat(slabs, 1)
     return product.mul_(packed.scales) if form.group_size is None else product
+
+
+def _fp32_product(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    if x.is_cpu and len(x) and _has_onednn():  # `mm` takes MKL, which is up to five times slower on AMD's processors
+        return torch.ops.mkldnn._linear_pointwise.default(x, values, None, "none", [], "")
+    return torch.mm(x, values.T, out=x.new_empty(len(x), len(values)))  # with out=, autocast leaves it in fp32
+
+
+@cache
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _apply_by_group(
