@@ -64,9 +64,22 @@ def test_the_chat_template_is_used(folder, command):
     assert command("w5")[1] == spelled_out
 
 
+def pipe(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("last_newline", [False, True])
+def test_a_prompt_file_reads_the_same_however_it_was_saved(monkeypatch, mark, ending, last_newline):
+    text = "  Caf\u00e9?\n\n\tWhy "
+    pipe(monkeypatch, (mark + text + "\n" * last_newline).replace("\n", ending).encode())
+    assert generate.read_prompt("-") == text
+
+
 @pytest.mark.parametrize("arguments", [(), ("-",)])
 def test_prompt_from_standard_input(command, monkeypatch, arguments):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("w5 w6\n"))
+    pipe(monkeypatch, b"w5 w6\n")
     assert command(*arguments)[:2] == command("w5 w6")[:2]
 
 
@@ -103,9 +116,9 @@ def test_the_most_extreme_temperatures_work(command, temperature):
     assert command("w5", "--temperature", str(temperature))[0] == 0
 
 
-@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])
-def test_undecodable_standard_input(command, monkeypatch, errors):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9"), "utf-8", errors))
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_undecodable_standard_input(command, monkeypatch, encoding):
+    pipe(monkeypatch, "caf\u00e9".encode(encoding))
     assert_one_line(command(), "the prompt is not valid UTF-8")
 
 

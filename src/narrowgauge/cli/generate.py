@@ -79,10 +79,13 @@ def run(args: argparse.Namespace) -> int:
 
 def read_prompt(argument: str) -> str:
     try:
-        prompt = sys.stdin.read() if argument == "-" and not sys.stdin.isatty() else argument
+        prompt = argument
+        if argument == "-" and not sys.stdin.isatty():
+            # An editor's byte-order mark, line endings and last newline would all become tokens.
+            prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
         prompt.encode()  # Python passes undecodable bytes on as surrogates
-    except (UnicodeDecodeError, UnicodeEncodeError) as error:
-        raise ValueError(f"the prompt is not valid {error.encoding.upper()}; convert it first") from error
+    except UnicodeError as error:
+        raise ValueError("the prompt is not valid UTF-8; convert it first") from error
     if prompt.strip() in ("", "-"):
         raise ValueError("the prompt is empty; give it after the model's name or on standard input")
     return prompt
