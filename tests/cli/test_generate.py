@@ -173,6 +173,8 @@ def test_unused_tensors_are_a_warning_of_one_line(folder, command):
         {"penalty_alpha": 0.6, "top_k": 4},
         {"dola_layers": "high"},
         {"output_hidden_states": "yes"},
+        {"token_healing": True, "use_mtp": True, "is_assistant": True, "force_words_ids": [[5]]},
+        {"stop_strings": [], "bad_words_ids": []},
     ],
 )
 def test_one_answer_comes_a_token_at_a_time_whatever_the_checkpoint_asks(folder, command, settings):
@@ -190,6 +192,29 @@ def test_the_checkpoints_stop_strings_end_the_answer(folder, command):
     first = command("w5")[1].split()[0]
     edit(folder / "generation_config.json", {"stop_strings": [first]})
     assert command("w5")[:2] == (0, f"{first}\n")
+
+
+def test_the_checkpoints_limits_on_tokens_hold(folder, command):
+    greedy = command("w5")[1]
+    edit(folder / "generation_config.json", {"do_sample": True, "top_k": 1})
+    assert command("w5", "--temperature", "100")[1] == greedy
+    first = greedy.split()[0]
+    edit(folder / "generation_config.json", {"suppress_tokens": [int(first[1:])]})
+    status, out, _ = command("w5")
+    assert status == 0 and first not in out.split()
+
+
+@pytest.mark.parametrize("temperature", ["0", "1"])
+@pytest.mark.parametrize(
+    ("norm", "dtype", "advice"), [(1e6, "float16", "bfloat16"), (torch.nan, "bfloat16", "weights")]
+)
+def test_logits_that_are_not_finite(folder, command, temperature, norm, dtype, advice):
+    model = tiny_llama()
+    model.model.norm.weight.data.fill_(norm)
+    model.save_pretrained(folder)
+    result = command("w5", "--dtype", dtype, "--temperature", temperature)
+    assert_one_line(result, f"logits are not finite; .*{advice}$")
+    assert "generation" not in result[2]
 
 
 def test_a_fault_in_a_layer_is_not_blamed_on_the_settings(command, monkeypatch):

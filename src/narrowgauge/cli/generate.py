@@ -16,17 +16,14 @@ from ..nn.config import PRESETS
 
 # Logits are divided by the temperature in fp32, which must neither overflow nor give NaN.
 COLDEST, HOTTEST = 1e-6, 1e6
-# A checkpoint's settings may ask for other ways to decode, which cannot be streamed and timed token by token.
-ONE_TOKEN_A_STEP = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "prompt_lookup_num_tokens": None,
-    "assistant_early_exit": None,
-    "penalty_alpha": None,
-    "dola_layers": None,
-    "output_attentions": False,
-    "output_hidden_states": False,
-}
+# What is taken from a checkpoint's generation settings. The others choose ways to decode, such as beams and drafts,
+# that cannot be streamed and timed token by token.
+SETTINGS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id"),
+    *("stop_strings", "min_length", "min_new_tokens"),
+    *("top_k", "top_p", "min_p", "typical_p"),
+    *("repetition_penalty", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +66,10 @@ def run(args: argparse.Namespace) -> int:
     if args.seed is not None:
         torch.manual_seed(args.seed)
     clock = TokenClock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    model.register_forward_hook(refuse_non_finite)
     with blame_settings(args.model):
+        kept = {name: value for name in SETTINGS if (value := getattr(model.generation_config, name)) != []}
+        model.generation_config = transformers.GenerationConfig(**kept)
         answer(model, tokens, clock, min(args.max_new_tokens, context - tokens.shape[1]), args.temperature, tokenizer)
     before, after = weight_bytes(model)
     print(f"\n{clock.summary()} on {model.device}", file=sys.stderr)
@@ -107,6 +107,15 @@ def encode(tokenizer: Any, prompt: str) -> torch.Tensor:
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
 
 
+def refuse_non_finite(model: Any, inputs: Any, output: Any) -> None:
+    """Greedy decoding would print token 0 for each NaN."""
+    if not output.logits[:, -1].max().isfinite():
+        advice = (
+            "it may overflow float16: try --dtype bfloat16" if model.dtype == torch.float16 else "check its weights"
+        )
+        raise ValueError(f"the model's logits are not finite; {advice}")
+
+
 @contextmanager
 def blame_settings(name: str) -> Iterator[None]:
     """transformers checks few of a checkpoint's generation settings, and a wrong one fails wherever it is used."""
@@ -114,7 +123,8 @@ def blame_settings(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         calls = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-        if calls & {"forward", "put", "end"}:  # the model or the streamer failed
+        # The model or the streamer failed, or the GPU did, which is reported by whatever call comes next.
+        if calls & {"forward", "refuse_non_finite", "put", "end"} or isinstance(error, torch.AcceleratorError):
             raise
         with blame(f"the generation settings of {name} cannot be used; check its generation_config.json"):
             raise
@@ -139,7 +149,6 @@ def answer(
         temperature=temperature or None,
         streamer=streamer,
         tokenizer=tokenizer,
-        **ONE_TOKEN_A_STEP,
     )
 
 
