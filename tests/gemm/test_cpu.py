@@ -85,6 +85,23 @@ def test_several_slabs(rows, bits, group_size, monkeypatch):
     assert_product(product(x, case), x, case.values())
 
 
+@pytest.mark.skipif(not cpu._has_onednn(), reason="needs oneDNN on x86")
+def test_onednn_meets_few_heights_and_can_be_turned_off(monkeypatch):
+    heights, real = set(), torch.ops.mkldnn._linear_pointwise.default
+    monkeypatch.setattr(
+        torch.ops.mkldnn._linear_pointwise, "default", lambda x, *rest: heights.add(len(x)) or real(x, *rest)
+    )
+    case = make_case((8, 16), 8, None)
+    for rows in range(257, 513):
+        x = inputs(rows, 16)
+        assert_product(product(x, case), x, case.values())
+    assert heights == set(range(288, 513, 32))
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    x = inputs(100, 16)
+    assert_product(product(x, case), x, case.values())
+    assert min(heights) == 288
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 64)])
 def test_non_finite_input_spoils_only_its_row(value, bits, group_size):

@@ -68,7 +68,10 @@ def _packed_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> torch.T
 
 
 def _decoded_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> torch.Tensor:
-    x, slabs = x.float().contiguous(), []
+    product = x.new_empty(len(x), form.out_features, dtype=torch.float32)
+    # `mm` takes MKL, which is up to five times slower on AMD's processors.
+    onednn = x.is_cpu and len(x) > 0 and torch.backends.mkldnn.enabled and _has_onednn()
+    x = _padded(x).float().contiguous() if onednn else x.float()
     height = max(SLAB // form.width // 64, 1) * 64
     for start in range(0, form.out_features, height):
         stop = min(start + height, form.out_features)
@@ -80,15 +83,18 @@ def _decoded_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> torch.
             _apply_by_group(
                 torch.Tensor.mul_, values, cpu_layout.group_view(packed.scales, form)[start:stop].float(), form
             )
-        slabs.append(_fp32_product(x, values))
-    product = slabs[0] if len(slabs) == 1 else torch.cat(slabs, 1)
+        if onednn:
+            slab = torch.ops.mkldnn._linear_pointwise.default(x, values, None, "none", [], "")
+            product[:, start:stop] = slab[: len(product)]
+        else:
+            torch.mm(x, values.T, out=product[:, start:stop])  # with out=, autocast leaves it in fp32
     return product.mul_(packed.scales) if form.group_size is None else product
 
 
-def _fp32_product(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    if x.is_cpu and len(x) and _has_onednn():  # `mm` takes MKL, which is up to five times slower on AMD's processors
-        return torch.ops.mkldnn._linear_pointwise.default(x, values, None, "none", [], "")
-    return torch.mm(x, values.T, out=x.new_empty(len(x), len(values)))  # with out=, autocast leaves it in fp32
+def _padded(x: torch.Tensor) -> torch.Tensor:
+    """To one of eight heights between powers of two, because oneDNN keeps code and buffers for each that it meets."""
+    extra = -len(x) % (1 << max(len(x).bit_length() - 4, 0))
+    return torch.nn.functional.pad(x, (0, 0, 0, extra)) if extra else x
 
 
 @cache
