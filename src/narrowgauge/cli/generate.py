@@ -66,10 +66,7 @@ def run(args: argparse.Namespace) -> int:
     if args.seed is not None:
         torch.manual_seed(args.seed)
     clock = TokenClock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    model.register_forward_hook(refuse_non_finite)
     with blame_settings(args.model):
-        kept = {name: value for name in SETTINGS if (value := getattr(model.generation_config, name)) != []}
-        model.generation_config = transformers.GenerationConfig(**kept)
         answer(model, tokens, clock, min(args.max_new_tokens, context - tokens.shape[1]), args.temperature, tokenizer)
     before, after = weight_bytes(model)
     print(f"\n{clock.summary()} on {model.device}", file=sys.stderr)
@@ -139,17 +136,20 @@ def answer(
     temperature: float = 0.0,
     tokenizer: Any = None,
 ) -> None:
-    """The `tokenizer` serves a checkpoint that has stop strings."""
+    """The model keeps only its `SETTINGS`. The `tokenizer` serves a checkpoint that has stop strings."""
+    kept = {name: value for name in SETTINGS if (value := getattr(model.generation_config, name)) != []}
+    model.generation_config = import_transformers().GenerationConfig(**kept)
     tokens = tokens.to(model.device)
-    model.generate(
-        tokens,
-        attention_mask=torch.ones_like(tokens),
-        max_new_tokens=max_new_tokens,
-        do_sample=temperature > 0,
-        temperature=temperature or None,
-        streamer=streamer,
-        tokenizer=tokenizer,
-    )
+    with model.register_forward_hook(refuse_non_finite):
+        model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=max_new_tokens,
+            do_sample=temperature > 0,
+            temperature=temperature or None,
+            streamer=streamer,
+            tokenizer=tokenizer,
+        )
 
 
 class TokenClock:
