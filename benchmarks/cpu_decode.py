@@ -48,6 +48,7 @@ def main():
         "transformers fp32": (unquantized(args.model, dtype=torch.float32), plain_generate),
         "narrowgauge int8": (ng.load(args.model, weights="int8", device="cpu"), answer),
         "narrowgauge int4": (ng.load(args.model, weights="int4", device="cpu"), answer),
+        "narrowgauge fp8": (ng.load(args.model, weights="fp8", device="cpu"), answer),
     }
     rounds = [{name: time_round(*contender, prompt) for name, contender in contenders.items()} for _ in range(ROUNDS)]
     rows = []

@@ -61,6 +61,11 @@ def sass(kernel):
     return _dump(kernel, "-sass")
 
 
+def assert_overlapping_wgmmas(code):
+    """When ptxas serialises them, each gets a fence of its own."""
+    assert code.count("GMMA.") >= 2 * code.count("WARPGROUP.ARRIVE") > 0
+
+
 def misencoded_copies(kernel):
     """A descriptor is an even pair of registers. The GPU refuses any other as an illegal instruction."""
     return re.findall(r"LDGSTS.*desc\[UR\d*[13579]\]", sass(kernel))

@@ -55,12 +55,16 @@ def finish(z, bias=None, activation=None, gated=False, residual=None, combine="a
 def assert_product(y, x, dense, bias=None, **options):
     """Each element may differ by its own rounding, and by what rounding the weight to x's dtype does to it."""
     assert y.dtype == x.dtype
-    info, x = torch.finfo(x.dtype), x.double()
-    z = x @ dense.T
+    # Independent relative errors of at most eps / 2 in the terms: this is seven standard deviations of their sum.
+    assert_finished(y, x.double(), dense, 1.5 * max(torch.finfo(x.dtype).eps, 2**-19), bias, **options)
+
+
+def assert_finished(y, x, dense, error, bias=None, **options):
+    """The product may be off by `error` times the norm of its terms."""
+    info, z = torch.finfo(y.dtype), x @ dense.mT
     expected = finish(z, bias, **options)
     assert y.shape == expected.shape
-    # Independent relative errors of at most eps / 2 in the terms: this is seven standard deviations of their sum.
-    slack = 1.5 * max(info.eps, 2**-19) * (x.square() @ dense.square().T).sqrt()
+    slack = error * (x.square() @ dense.square().mT).sqrt()
     first_half = torch.arange(z.shape[-1], device=z.device) < z.shape[-1] // 2
     moved = torch.zeros_like(expected)
     for first, second in itertools.product((-1, 1), repeat=2):

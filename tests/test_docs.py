@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/linear.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/linear.md", "docs/fp8.md"])
 def test_the_first_example_runs(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names)

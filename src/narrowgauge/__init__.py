@@ -4,23 +4,31 @@ from . import nn, reference
 from .attention.api import attention, merge_attention
 from .attention.cache import KVCache
 from .attention.rope import Rope
+from .formats.fp8_tensor import FP8Tensor
 from .formats.int_weight import IntWeight
 from .gemm.api import linear
+from .gemm.fp8.api import grouped_matmul, matmul
 from .models.load import load
 from .models.quantize import quantize_model
-from .nn.config import IntConfig
+from .nn.config import FP8Config, IntConfig
+from .quantize.fp8.api import quantize_fp8
 from .quantize.weights import quantize_weight
 
 __all__ = [
+    "FP8Config",
+    "FP8Tensor",
     "IntConfig",
     "IntWeight",
     "KVCache",
     "Rope",
     "attention",
+    "grouped_matmul",
     "linear",
     "load",
+    "matmul",
     "merge_attention",
     "nn",
+    "quantize_fp8",
     "quantize_model",
     "quantize_weight",
     "reference",

@@ -13,7 +13,10 @@ def test_names_the_path_and_checks_the_numbers(device, capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert ("path: CPU" if device == "cpu" else "the mma.sync kernel") in report
-    assert all(f"ok: {name}" in report for name in ("int4, 1 row", "input gradient", "attention, int8 cache", "merge"))
+    assert all(
+        f"ok: {name}" in report
+        for name in ("int4, 1 row", "input gradient", "FP8, grouped", "attention, int8 cache", "merge")
+    )
 
 
 def test_a_wrong_kernel_fails(monkeypatch, capsys):

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from compile_only import CARDS, compile_only, sass, spilled_bytes
+from compile_only import CARDS, assert_overlapping_wgmmas, compile_only, sass, spilled_bytes
 
 import narrowgauge as ng
 from narrowgauge.gemm import config, cuda, launches
@@ -30,11 +30,6 @@ def blank_weight(n, k, name):
     codes = torch.empty(strips, -(-k * bits // 256) * 128, dtype=torch.int32)
     groups = torch.empty(strips, 16 * form.groups, dtype=scales)
     return ng.IntWeight(ng.formats.int_format.Planes(codes, groups, groups.byte() if zeros else None), form, None)
-
-
-def assert_overlapping_wgmmas(code):
-    """When ptxas serialises them, each gets a fence of its own."""
-    assert code.count("HGMMA") >= 2 * code.count("WARPGROUP.ARRIVE") > 0
 
 
 def compile_linear(capability, rows, n, k, name, full=False, dtype=None):

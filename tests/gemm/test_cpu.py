@@ -10,14 +10,14 @@ from weight_cases import assert_product, cases, make_case
 
 import narrowgauge as ng
 from narrowgauge.formats import cpu_layout
-from narrowgauge.gemm import cpu, dispatch
+from narrowgauge.gemm import cpu, dispatch, slabs
 from narrowgauge.gemm.epilogue import Epilogue
 
 PACKED_FORMATS = [(8, None), (4, 32), (4, 64), (4, 128), (4, None)]
 
 
 def product(x, case, bias=None, residual=None, dtype=None):
-    return dispatch.run(x, case.weight(), bias, residual, None, Epilogue(), dtype or x.dtype)
+    return dispatch.run(x, case.weight(), bias, residual, None, Epilogue(), "auto", dtype or x.dtype)
 
 
 def inputs(*shape, dtype=torch.bfloat16):
@@ -80,12 +80,12 @@ def test_the_product_is_not_rounded_before_the_epilogue(bits, group_size):
 @pytest.mark.parametrize("rows", [192, 201])
 @pytest.mark.parametrize(("bits", "group_size"), [(8, None), (8, 32), (4, 64)])
 def test_several_slabs(rows, bits, group_size, monkeypatch):
-    monkeypatch.setattr(cpu, "SLAB", 1)
+    monkeypatch.setattr(slabs, "SLAB", 1)
     case, x = make_case((rows, 100), bits, group_size, symmetric=False), inputs(3, 100)
     assert_product(product(x, case), x, case.values())
 
 
-@pytest.mark.skipif(not cpu._has_onednn(), reason="needs oneDNN on x86")
+@pytest.mark.skipif(not slabs._has_onednn(), reason="needs oneDNN on x86")
 def test_onednn_meets_few_heights_and_can_be_turned_off(monkeypatch):
     heights, real = set(), torch.ops.mkldnn._linear_pointwise.default
     monkeypatch.setattr(

@@ -1,35 +1,15 @@
 """Describing the caller's tensors to the attention kernels."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..device.arguments import View
+from ..device.describe import view
 from ..runtime import card as cards
-from ..runtime.binding import address, integer, stride
+from ..runtime.binding import integer
+from ..runtime.strides import is_aligned
 from .kernels.arguments import Angles, Cache
 from .operands import FP8, Optional, Rotation, Storage
-
-
-def _strides(tensor: torch.Tensor) -> list[int]:
-    """An axis of one element may have any stride, which would spoil what is known of the others."""
-    return [step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
-def is_aligned(tensor: torch.Tensor) -> bool:
-    """Whether the last axis is dense, and always starts on 16 bytes."""
-    *outer, last = _strides(tensor)
-    return last == 1 and tensor.data_ptr() % 16 == 0 and all(step * tensor.itemsize % 16 == 0 for step in outer)
-
-
-def view(name: str, tensor: Optional, aligned: bool = False) -> Any:
-    """Of a tensor that may be left out. An aligned one goes without its last stride."""
-    if tensor is None:
-        return ()
-    dtype = torch.int8 if tensor.dtype == torch.bool else tensor.dtype
-    multiple, strides = (16 // dtype.itemsize, _strides(tensor)[:-1]) if aligned else (1, _strides(tensor))
-    return View(address(name, dtype, aligned), tuple(stride(step, dtype.itemsize, multiple) for step in strides))
 
 
 def by_token(tensor: torch.Tensor, kept: int) -> torch.Tensor | None:
@@ -40,11 +20,6 @@ def by_token(tensor: torch.Tensor, kept: int) -> torch.Tensor | None:
     except RuntimeError:
         return None
     return flat if kept == 0 or is_aligned(flat) else None
-
-
-def dense_size(shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """What `card.allocate` takes."""
-    return tuple(shape), torch.empty(shape, device="meta").stride()
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -88,19 +63,6 @@ def angle_arguments(rotation: Rotation, views: TokenViews) -> Any:
 
 def card_for(tensor: torch.Tensor, *dtypes: torch.dtype) -> cards.Card:
     card = cards.card(tensor.device.index)
-    if FP8 in dtypes and card.capability < 89:
+    if FP8 in dtypes and not card.converts_fp8:
         raise ValueError(f"the GPU is an sm_{card.capability}, which has no FP8; use an int8 cache and a 16-bit result")
     return card
-
-
-class OnDevice:
-    """A plan, which runs with its tensors' device current."""
-
-    _device: int
-    _run: Callable[..., Any]
-
-    def __call__(self, *arguments: Any) -> Any:
-        if cards.current_index() == self._device:
-            return self._run(*arguments)
-        with torch.cuda.device(self._device):
-            return self._run(*arguments)

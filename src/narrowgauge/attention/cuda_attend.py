@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from ..device.describe import view
 from ..runtime import card as cards
 from ..runtime.binding import Bound, integer, real
 from ..runtime.scratch import Scratch
 from ..runtime.sizes import ceil_div
-from ..runtime.strides import overlap
+from ..runtime.strides import dense_size, overlap
 from . import binding, config
-from .binding import view
 from .kernels.arguments import Batch, Grid, Inputs, Results, Tables
 from .kernels.attend import attend
 from .operands import MOST_TOKENS, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype
@@ -82,7 +82,7 @@ def _launch(device: int, problem: Problem, heads: int, arguments: tuple[Any, ...
     return Bound(attend, device, (*arguments, grid), settings, pace.blocks, NAMES, scratch)
 
 
-class Attend(binding.OnDevice):
+class Attend(cards.OnDevice):
     def __init__(self, storage: Storage, operands: Operands, options: Options, out: Optional) -> None:
         q, (_, page_size, heads, dim) = operands.q, storage.k.shape
         self._device, self._dtype, self._return_lse = (
@@ -92,7 +92,7 @@ class Attend(binding.OnDevice):
         )
         card = binding.card_for(q, storage.k.dtype, self._dtype)
         result, lse = torch.empty(q.shape, dtype=self._dtype, device="meta"), torch.empty(q.shape[:-1], device="meta")
-        (self._shape, self._strides), self._lse_size = binding.dense_size(q.shape), binding.dense_size(q.shape[:-1])
+        (self._shape, self._strides), self._lse_size = dense_size(q.shape), dense_size(q.shape[:-1])
         self._in_place = out is not None and binding.by_token(out, 2) is not None
         self._views = binding.TokenViews()
 

@@ -5,13 +5,14 @@ import torch
 from ..runtime import card as cards
 from ..runtime.binding import Bound, integer
 from ..runtime.sizes import ceil_div
+from ..runtime.strides import dense_size
 from . import binding
 from .kernels import standalone
 from .operands import Appended, Rotation, Storage
 from .settings import Standalone
 
 
-class Append(binding.OnDevice):
+class Append(cards.OnDevice):
     def __init__(self, storage: Storage, appended: Appended, style: str | None) -> None:
         self._device, self._views = storage.k.device.index, binding.TokenViews()
         (_, page_size, heads, dim), tokens = storage.k.shape, appended.k_slots.numel()
@@ -32,7 +33,7 @@ class Append(binding.OnDevice):
         self._bound(cards.current_stream(self._device), (*storage, *appended))
 
 
-class Rotate(binding.OnDevice):
+class Rotate(cards.OnDevice):
     def __init__(self, x: torch.Tensor, rotation: Rotation, style: str) -> None:
         self._device, self._views = x.device.index, binding.TokenViews()
         self._copy_x = binding.by_token(x, 2) is None
@@ -41,7 +42,7 @@ class Rotate(binding.OnDevice):
             x.shape[:-2].numel(),
             x.shape[-2:],
         )
-        self._size = binding.dense_size(x.shape)
+        self._size = dense_size(x.shape)
         arguments = (
             self._views("x", result if self._copy_x else x),
             self._views("out", result),

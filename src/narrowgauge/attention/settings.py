@@ -1,9 +1,11 @@
 """What each attention kernel is compiled with, and the sizes that follow from it. `config` chooses among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..runtime.card import REGISTERS
 from ..runtime.sizes import ceil_div, next_power_of_two
+
+HANDOVER_BYTES = 768  # that Gluon may take to pass arguments to the loading warps
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Attend(Problem):
     speculates: bool  # which needs all units in one chunk
     idle_steps: int
     wgmma: bool
+    lab: int = 0
 
     @property
     def warps(self) -> int:
@@ -61,7 +64,21 @@ class Attend(Problem):
 
     @property
     def registers(self) -> int:
-        return min(REGISTERS // (32 * self.warps * self.residents), 255)
+        return min(REGISTERS // (32 * (self.warps + 4 * self.wgmma) * self.residents) // 8 * 8, 255)
+
+    @property
+    def loaders(self) -> "Attend":
+        """How the warpgroup that copies for wgmma sees the ring."""
+        return replace(self, team_warps=4)
+
+    @property
+    def loader_registers(self) -> int:
+        return 56
+
+    @property
+    def primed(self) -> int:
+        """The stages that may fill before the main loop."""
+        return 2 if self.wgmma else self.stages
 
     @property
     def step(self) -> int:
@@ -150,11 +167,17 @@ class Attend(Problem):
 
     @property
     def relay_offset(self) -> int:
+        if self.wgmma:
+            return self._queries_end + HANDOVER_BYTES
         return max(self._queries_end, self.children_offset + self.room * self.held_rows * self.part_bytes)
 
     @property
-    def reports_offset(self) -> int:
+    def barriers_offset(self) -> int:
         return self.relay_offset + self.stages * self.relayed * 256 * self.warps
+
+    @property
+    def reports_offset(self) -> int:
+        return self.barriers_offset + 32 * self.stages * self.wgmma
 
     @property
     def shared_bytes(self) -> int:

@@ -14,9 +14,8 @@ from ..attention.rope import Rope
 from . import attention_peers
 from .attention_cases import FEWEST_COPIES, Case, Data, build
 from .ceilings import Ceilings
-from .timing import TOLERANCE, Contender, Timing, copies, race, row_error
+from .timing import TOLERANCE, Contender, Record, against_best, copies, race, row_error
 
-Record = dict[str, Any]
 FP8_MATHS_TOLERANCE = 0.15  # XQA rounds queries and probabilities to FP8 too
 
 
@@ -30,21 +29,6 @@ def calls(op: Callable[..., Any], case: Case, data: Data) -> list[Callable[[], t
     return [partial(op, data.q, cache, data.lengths, **options) for cache in caches]
 
 
-def _record(timings: dict[str, Timing], floor_us: float, error: float) -> Record:
-    ours = timings.pop("ours")
-    best = min(timings, key=lambda name: timings[name].gpu_us, default=None)
-    return {
-        "us": ours.gpu_us,
-        "of_floor": floor_us / ours.gpu_us,
-        "peer": best,
-        "peer_us": best and timings[best].gpu_us,
-        "speedup": best and timings[best].gpu_us / ours.gpu_us,
-        "error_ppm": round(1e6 * error),
-        "host_us": ours.host_us,
-        "peers_us": {name: round(timing.gpu_us, 2) for name, timing in timings.items()},
-    }
-
-
 def against_peers(cases: Sequence[Case], ceilings: Ceilings) -> Iterator[Record]:
     for case in cases:
         data = build(case)
@@ -56,7 +40,7 @@ def against_peers(cases: Sequence[Case], ceilings: Ceilings) -> Iterator[Record]
         nbytes = 2 * case.tokens_read * case.kv_heads * (case.dim * case.cache.itemsize + 4 * case.token_scales)
         flops = 4 * sum(min(n, case.window or n) for n in case.lengths) * data.q[0].numel()
         error = row_error(sides["ours"].calls[0](), expected)
-        yield {"case": case.name, "cache": case.cache_name} | _record(
+        yield {"case": case.name, "cache": case.cache_name} | against_best(
             race(sides), ceilings.floor_us(nbytes, flops), error
         )
         del data, sides
@@ -85,4 +69,4 @@ def merging(token_counts: Sequence[int], ceilings: Ceilings) -> Iterator[Record]
             row_error(sides["ours"].calls[0](), expected),
             ceilings.floor_us(outs.nbytes + expected.nbytes, 0),
         )
-        yield {"case": f"merge-{tokens}", "cache": None} | _record(race(sides), floor, error)
+        yield {"case": f"merge-{tokens}", "cache": None} | against_best(race(sides), floor, error)

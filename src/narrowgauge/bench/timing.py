@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ COLD_BYTES = 256 << 20
 CALLS_PER_GRAPH = 24
 REPLAYS = 7
 TOLERANCE = 2**-6  # of a row's norm: two roundings to bf16, with room
+Record = dict[str, Any]
 Call = Callable[[], torch.Tensor]
 
 
@@ -89,4 +90,19 @@ def race(contenders: dict[str, Contender]) -> dict[str, Timing]:
     times = gpu_us([side.calls for side in contenders.values()])
     return {
         name: Timing(time, host_us(side.calls[0])) for (name, side), time in zip(contenders.items(), times, strict=True)
+    }
+
+
+def against_best(timings: dict[str, Timing], floor_us: float, error: float) -> Record:
+    ours = timings.pop("ours")
+    best = min(timings, key=lambda name: timings[name].gpu_us, default=None)
+    return {
+        "us": ours.gpu_us,
+        "of_floor": floor_us / ours.gpu_us,
+        "peer": best,
+        "peer_us": best and timings[best].gpu_us,
+        "speedup": best and timings[best].gpu_us / ours.gpu_us,
+        "error_ppm": round(1e6 * error),
+        "host_us": ours.host_us,
+        "peers_us": {name: round(timing.gpu_us, 2) for name, timing in timings.items()},
     }

@@ -29,10 +29,12 @@ def _count(text: str) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", nargs="?", choices=["linear", "attention"], default="linear", help="default: linear")
+    parser.add_argument(
+        "op", nargs="?", choices=["linear", "attention", "fp8"], default="linear", help="default: linear"
+    )
     parser.add_argument("--output", type=Path, metavar="FILE", help="also write the results as JSON")
-    attention = parser.add_argument_group("for attention")
-    attention.add_argument("--cases", nargs="+", metavar="PATTERN", default=["*"], help="such as '64x*' or 'merge-*'")
+    named = parser.add_argument_group("for attention and fp8")
+    named.add_argument("--cases", nargs="+", metavar="PATTERN", default=["*"], help="such as '64x*' or 'matmul-16-*'")
     linear = parser.add_argument_group("for linear")
     linear.add_argument(
         "--shapes", nargs="+", type=_shape, default=LLAMA_8B, metavar="OUTxIN", help="default: Llama-3-8B's"
@@ -62,18 +64,29 @@ def _linear(args: argparse.Namespace, limits: Any) -> Iterator[Record]:
             torch.cuda.empty_cache()
 
 
+def _matching(names: list[str], patterns: list[str]) -> list[str]:
+    matches = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+    if not matches:
+        raise ValueError(f"--cases matches nothing; the cases are {', '.join(dict.fromkeys(names))}")
+    return matches
+
+
+def _fp8(args: argparse.Namespace, limits: Any) -> Iterator[Record]:
+    from ..bench import fp8, fp8_cases
+
+    cases = fp8_cases.standard_cases()
+    wanted = _matching([*(case.name for case in cases), *fp8.QUANTIZED], args.cases)
+    yield from fp8.against_peers([case for case in cases if case.name in wanted], limits)
+    yield from fp8.quantizing([name for name in fp8.QUANTIZED if name in wanted], limits)
+
+
 def _attention(args: argparse.Namespace, limits: Any) -> Iterator[Record]:
     from ..bench import attention, attention_cases
 
-    def wanted(name: str) -> bool:
-        return any(fnmatch(name, pattern) for pattern in args.cases)
-
-    cases, tokens = attention_cases.standard_cases(), [count for count in (1, 32, 1024) if wanted(f"merge-{count}")]
-    if not tokens and not any(wanted(case.name) for case in cases):
-        names = ", ".join(dict.fromkeys(case.name for case in cases))
-        raise ValueError(f"--cases matches nothing; the cases are {names}, merge-1, merge-32 and merge-1024")
-    yield from attention.against_peers([case for case in cases if wanted(case.name)], limits)
-    yield from attention.merging(tokens, limits)
+    cases, merges = attention_cases.standard_cases(), {f"merge-{count}": count for count in (1, 32, 1024)}
+    wanted = _matching([*(case.name for case in cases), *merges], args.cases)
+    yield from attention.against_peers([case for case in cases if case.name in wanted], limits)
+    yield from attention.merging([count for name, count in merges.items() if name in wanted], limits)
 
 
 def _print_means(args: argparse.Namespace, records: list[Record]) -> None:
@@ -92,12 +105,17 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("bench needs an NVIDIA GPU, and PyTorch sees none (`narrowgauge doctor` says more)")
     if args.output:
         args.output.parent.mkdir(parents=True, exist_ok=True)
-    from ..bench import attention_peers, ceilings, linear_peers
+    from ..bench import attention_peers, ceilings, fp8_peers, linear_peers
 
     torch.manual_seed(0)
     limits, is_linear = ceilings.measure(), args.op == "linear"
     versions = {name: importlib.import_module(name).__version__ for name in ("torch", "triton")}
-    versions |= linear_peers.versions() | {"dtype": args.dtype} if is_linear else attention_peers.versions()
+    suite, peer_versions = {
+        "linear": (_linear, linear_peers.versions),
+        "attention": (_attention, attention_peers.versions),
+        "fp8": (_fp8, fp8_peers.versions),
+    }[args.op]
+    versions |= peer_versions() | ({"dtype": args.dtype} if is_linear else {})
     setup = {"card": torch.cuda.get_device_name(), **versions, **limits._asdict()}
     print(
         ", ".join(
@@ -106,7 +124,7 @@ def run(args: argparse.Namespace) -> int:
     )
 
     records: list[Record] = []
-    for record in (_linear if is_linear else _attention)(args, limits):
+    for record in suite(args, limits):
         shown = {name: value for name, value in record.items() if not isinstance(value, dict)}
         if not records:
             print(_line(list(shown)))

@@ -18,6 +18,8 @@ from ..attention.cache import KVCache
 from ..attention.rope import Rope
 from ..bench.timing import TOLERANCE, row_error
 from ..gemm.api import linear
+from ..gemm.fp8.api import grouped_matmul
+from ..quantize.fp8.api import quantize_fp8
 from ..quantize.weights import quantize_weight
 from ..runtime.card import card
 
@@ -54,12 +56,13 @@ def _path(device: str) -> str:
     return f"{torch.cuda.get_device_name()}: the mma.sync kernel for few rows, dequantising and cuBLAS for many"
 
 
-def _linear_errors(device: str) -> Iterator[tuple[str, float]]:
+def _drawer(device: str) -> Callable[..., torch.Tensor]:
     generator = torch.Generator(device).manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, device=device).bfloat16()
 
-    def draw(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, device=device).bfloat16()
 
+def _linear_errors(device: str) -> Iterator[tuple[str, float]]:
+    draw = _drawer(device)
     for index, (name, rows, (n, k), scheme) in enumerate(PRODUCTS if device == "cuda" else PRODUCTS[:3]):
         x, weight = draw(rows, k), quantize_weight(draw(n, k) * k**-0.5, **scheme)
         options: dict[str, Any] = {"bias": draw(n), "activation": "silu", "gated": True} if index > 1 else {}
@@ -69,12 +72,17 @@ def _linear_errors(device: str) -> Iterator[tuple[str, float]]:
     yield "input gradient", row_error(gradient, upstream.float() @ weight.dequantize())
 
 
+def _fp8_errors(device: str) -> Iterator[tuple[str, float]]:
+    draw = _drawer(device)
+    experts = quantize_fp8(draw(4, 1024, 1024), block=(128, 128))
+    for rows, inputs in ((1, "16bit"), (128, "fp8")):
+        yield f"FP8, {inputs} inputs", _error(linear, reference.linear, draw(rows, 1024), experts[0], inputs=inputs)
+    tokens = quantize_fp8(draw(1000, 1024))
+    yield "FP8, grouped", _error(grouped_matmul, reference.grouped_matmul, tokens, experts, [300, 0, 699, 1])
+
+
 def _attention_errors(device: str) -> Iterator[tuple[str, float]]:
-    generator = torch.Generator(device).manual_seed(0)
-
-    def draw(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, device=device).bfloat16()
-
+    draw = _drawer(device)
     lengths, rows = torch.tensor([1000, 300], device=device), torch.arange(2, device=device)[:, None]
     rope = Rope.from_theta(128, 1000, device=device)
     for name, dtype, new in (
@@ -109,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
     if missing and device == "cuda":
         return 1
     wrong = 0
-    for name, error in chain(_linear_errors(device), _attention_errors(device)):
+    for name, error in chain(_linear_errors(device), _fp8_errors(device), _attention_errors(device)):
         right = error <= TOLERANCE
         wrong += not right
         print(f"{'ok' if right else 'WRONG'}: {name} (worst row's relative error {error:.1e})", flush=True)

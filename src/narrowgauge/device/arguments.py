@@ -45,3 +45,11 @@ class Work(NamedTuple):
     steps: Any
     shared_tiles: Any
     lead: Any  # how many steps before its last load a block admits the next kernel
+
+
+class Groups(NamedTuple):
+    """The products of one launch, which have a weight each."""
+
+    counts: Any  # of their rows: a view, or nothing if each has all `rows`
+    number: Any
+    rows: Any  # of each, or of all together if they are packed

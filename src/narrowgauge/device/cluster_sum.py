@@ -3,7 +3,7 @@
 Gluon has no remote shared memory in every supported release, so this addresses it directly. It takes over the
 block's whole allocation, which is sound only as a kernel's last act: the ring is drained, and no layout is converted.
 
-A team calls `publish`, `gather` and `leave`; every other warp calls `stand_by`.
+A team calls `publish`, `gather` and `leave`, or makes the first two from their parts. Other warps call `stand_by`.
 """
 
 from triton.experimental import gluon
@@ -23,6 +23,30 @@ def _meet_teams_text(warps: int) -> str:
 
 
 @gluon.jit
+def meet_teams(S: gl.constexpr) -> None:
+    execute(_meet_teams_text(S.summing_warps))
+
+
+@gluon.jit
+def announce(S: gl.constexpr) -> None:
+    """That this block's sums are in place. It returns once all blocks' are."""
+    if S.cluster > 1:
+        execute("fence.release.sync_restrict::shared::cta.cluster;")  # a plain release also waits for global memory
+        _meet_cluster()
+    else:
+        meet_teams(S)
+
+
+@gluon.jit
+def load_remote(addresses: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
+    """Floats of one of the cluster's blocks. Each thread must hold four neighbours."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .b32 a; mapa.shared::cluster.u32 a, $4, $8; ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [a]; }",
+        "=f,=f,=f,=f,r,r,r,r,r,r,r,r", [addresses, gl.to_tensor(BLOCK)], gl.float32, False, 4,
+    )  # fmt: skip
+
+
+@gluon.jit
 def _addresses(TEAM: gl.constexpr, tokens: gl.tensor, features: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """Both halves of a feature lie together. The padding spreads a warp's stores over all banks."""
     return shared_base() + (TEAM * S.tokens + tokens[:, None]) * (64 * S.strips + 16) + features[None, :] * 8
@@ -33,15 +57,11 @@ def publish(halves: gl.tuple, TEAM: gl.constexpr, S: gl.constexpr) -> None:
     LAYOUT: gl.constexpr = halves[0].type.layout
     tokens = gl.arange(0, S.tokens, gl.SliceLayout(1, LAYOUT))
     addresses = _addresses(TEAM, tokens, gl.arange(0, 8 * S.strips, gl.SliceLayout(0, LAYOUT)), S)
-    execute(_meet_teams_text(S.teams * S.strips))  # other warps may still be reading the ring
+    meet_teams(S)  # other warps may still be reading the ring
     gl.inline_asm_elementwise(
         "st.shared.v2.f32 [$1], {$2, $3};", "=r,r,f,f", [addresses, halves[0], halves[1]], gl.int32, False, 1
     )
-    if S.cluster > 1:
-        execute("fence.release.sync_restrict::shared::cta.cluster;")  # a plain release also waits for global memory
-        _meet_cluster()
-    else:
-        execute(_meet_teams_text(S.teams * S.strips))
+    announce(S)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """From fp32 sums to the stored result: channel scales, bias, activation, gate, residual.
 
-Sums come as two [tokens, features] tensors, one for each half of the weight. Operands are fetched in a step of their
-own, so that a kernel can hide their latency.
+Sums come as a [tokens, features] tensor for each half of the weight, or as one alone. Operands are fetched in a step of
+their own, so that a kernel can hide their latency.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ class Finish:
     gated: bool
     combine: str | None  # None without a residual
     post: str | None
+    halves: int = 2
 
 
 @gluon.jit
@@ -68,10 +69,10 @@ def fetch_operands(
 
     `corner` is the first token, the end of the tokens, the first feature, and the first feature to store.
     """
-    return (
-        _fetch_half(target, corner, 0, SHAPE, MATH, IO, FINISH),
-        _fetch_half(target, corner, 1, SHAPE, MATH, IO, FINISH),
-    )
+    operands: gl.tuple = ()
+    for half in gl.static_range(FINISH.halves):
+        operands += (_fetch_half(target, corner, half, SHAPE, MATH, IO, FINISH),)
+    return operands
 
 
 @gluon.jit
@@ -92,30 +93,31 @@ def _affine(sums: gl.tensor, operands: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _store(
-    values: gl.tensor, residual: gl.tuple, target: Target, corner: gl.tuple, HALF: gl.constexpr, IO: gl.constexpr,
-    FINISH: gl.constexpr,
-) -> None:  # fmt: skip
+def result(sums: gl.tuple, operands: gl.tuple, target: Target, HALF: gl.constexpr, FINISH: gl.constexpr) -> gl.tensor:
+    """In the output's dtype. A gate leaves only a first half."""
+    values = activate(_affine(sums[HALF], operands[HALF]), FINISH.activation)
+    if FINISH.gated:
+        values *= _affine(sums[1], operands[1])
     if FINISH.combine == "add":
-        values += _beside(residual[0], values)
+        values += _beside(operands[HALF][2][0], values)
     if FINISH.combine == "mul":
-        values *= _beside(residual[0], values)
-    result = gl.convert_layout(activate(values, FINISH.post).to(target.out.dtype.element_ty), IO)
+        values *= _beside(operands[HALF][2][0], values)
+    return activate(values, FINISH.post).to(target.out.dtype.element_ty)
+
+
+@gluon.jit
+def store(values: gl.tensor, target: Target, corner: gl.tuple, HALF: gl.constexpr) -> None:
+    IO: gl.constexpr = values.type.layout
     rows, columns, mask = _cells(target, corner, HALF, values.shape, IO)
-    gl.store(target.out + rows * target.out_stride + columns, result, mask)
+    gl.store(target.out + rows * target.out_stride + columns, values, mask)
 
 
 @gluon.jit
 def finish(
     sums: gl.tuple, operands: gl.tuple, target: Target, corner: gl.tuple, IO: gl.constexpr, FINISH: gl.constexpr
 ) -> None:
-    first = activate(_affine(sums[0], operands[0]), FINISH.activation)
-    second = _affine(sums[1], operands[1])
-    if FINISH.gated:
-        _store(first * second, operands[0][2], target, corner, 0, IO, FINISH)
-    else:
-        _store(first, operands[0][2], target, corner, 0, IO, FINISH)
-        _store(activate(second, FINISH.activation), operands[1][2], target, corner, 1, IO, FINISH)
+    for half in gl.static_range(1 if FINISH.gated else FINISH.halves):
+        store(gl.convert_layout(result(sums, operands, target, half, FINISH), IO), target, corner, half)
 
 
 @gluon.jit

@@ -61,13 +61,20 @@ def segment(work: Work, index: gl.tensor, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def locate(work: Work, tile: gl.tensor, token_tiles: gl.tensor) -> gl.tuple:
+    """Which of so many token tiles, and which weight tile."""
+    first = tile // (work.band * work.weight_tiles) * work.band
+    height, within = gl.minimum(token_tiles - first, work.band), tile - first * work.weight_tiles
+    return first + within % height, within // height
+
+
+@gluon.jit
 def place(work: Work, tile: gl.tensor, S: gl.constexpr) -> gl.tuple:
     """The tile's first token, the first strip that it loads, and the first that it stores.
 
     TMA is several times slower past a tensor's edge. So tokens are spread evenly over their tiles, and the weight's
     last tile steps back over strips that its neighbour stores.
     """
-    first = tile // (work.band * work.weight_tiles) * work.band
-    height, within = gl.minimum(work.token_tiles - first, work.band), tile - first * work.weight_tiles
-    own = within // height * S.strips
-    return (first + within % height) * work.tile_tokens, gl.minimum(own, work.last_strip), own
+    token_tile, weight_tile = locate(work, tile, work.token_tiles)
+    own = weight_tile * S.strips
+    return token_tile * work.tile_tokens, gl.minimum(own, work.last_strip), own

@@ -86,9 +86,9 @@ def prefetch(pointers: gl.tensor, real: gl.tensor) -> None:
 
 
 @gluon.jit
-def prefetch_bytes(pointers: gl.tensor, BYTES: gl.constexpr, real: gl.tensor) -> None:
+def prefetch_bytes(pointers: gl.tensor, nbytes: gl.tensor, real: gl.tensor) -> None:
     """The same for aligned runs of bytes, by the copy engine, which leaves the path of ordinary loads free."""
     gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r,r", [pointers, gl.to_tensor(BYTES), real.to(gl.int32)], gl.int32, False, 1,
+        "=r,l,r,r", [pointers, gl.to_tensor(nbytes), real.to(gl.int32)], gl.int32, False, 1,
     )  # fmt: skip

@@ -33,6 +33,15 @@ def copy(
     gl.inline_asm_elementwise(_copy_text(BYTES, STREAMING), "=r,r,l,r,r", operands, gl.int32, False, 1)
 
 
+@gluon.jit
+def copy_part(addresses: gl.tensor, pointers: gl.tensor, nbytes: gl.tensor, active: gl.tensor) -> None:
+    """Up to 16 bytes, and zeros after them."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred go; setp.ne.b32 go, $4, 0; @go cp.async.cg.shared.global [$1], [$2], 16, $3; }", "=r,r,l,r,r",
+        [addresses, pointers, gl.minimum(gl.maximum(nbytes, 0), 16), active.to(gl.int32)], gl.int32, False, 1,
+    )  # fmt: skip
+
+
 @gluon.constexpr_function
 def _registers(first: int, words: int) -> str:
     return "{" + ", ".join(f"${first + word}" for word in range(words)) + "}"

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import EllipsisType, ModuleType
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 
 from ..runtime.fence import fence
 from . import cpu_layout, fragments
+from .indexing import Index, full_index
 from .int_format import FLOATS, SMALL_SCALE, IntFormat, Planes, check_scheme, check_weight_shape, count_groups, decode
 from .regroup import regroup, stored_positions
-
-Index = int | slice | EllipsisType
 
 
 def _layout(device: torch.device) -> ModuleType:
@@ -138,7 +137,7 @@ class IntWeight:
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> IntWeight:
         """A copy of some rows, columns or experts, without requantising."""
-        *rows, columns = _full_index(key, len(self.shape))
+        *rows, columns = full_index(key, len(self.shape))
         codes, scales, zeros = self.to_codes()
         group_index = self.group_index
         if self.group_size is not None:
@@ -178,18 +177,6 @@ class IntWeight:
         if self.columns is None:
             return stored.contiguous()
         return stored[..., stored_positions(self.columns, self.form.in_features)]
-
-
-def _full_index(key: Index | tuple[Index, ...], rank: int) -> list[Any]:
-    parts: list[Any] = list(key) if isinstance(key, tuple) else [key]
-    gap = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))
-    before, after = parts[:gap], parts[gap + 1 :]
-    parts = [*before, *[slice(None)] * (rank - len(before) - len(after)), *after]
-    if len(parts) != rank or not all(
-        isinstance(p, slice if i >= rank - 2 else int | slice) for i, p in enumerate(parts)
-    ):
-        raise ValueError(f"the index is {key!r}; it must be slices of `out` and `in`, after an expert if there are any")
-    return parts
 
 
 def _check_joinable(first: IntWeight, other: IntWeight) -> None:

@@ -2,16 +2,15 @@
 
 import torch
 
-from ..formats.int_weight import IntWeight
 from ..runtime.tracing import needs_dispatcher
 from . import dispatch, ops
-from .checks import check_kinds, check_linear
+from .checks import Weight, check_kinds, check_linear
 from .epilogue import Epilogue
 
 
 def linear(
     x: torch.Tensor,
-    w: IntWeight,
+    w: Weight,
     bias: torch.Tensor | None = None,
     *,
     activation: str | None = None,
@@ -22,7 +21,7 @@ def linear(
     inputs: str = "auto",
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """post(combine(activation(x @ w.T + bias), residual)) in one launch, accumulated in fp32 and rounded once.
+    """post(combine(activation(x @ w.T + bias), residual)), accumulated in fp32 and rounded once.
 
     Args:
         x: `[..., in]`, fp16 or bf16. Off the GPU, fp32 too.
@@ -33,7 +32,8 @@ def linear(
         residual: Of the result's shape.
         combine: "add" or "mul".
         post: "relu".
-        inputs: "auto" or "16bit", which mean the same for integer weights.
+        inputs: With an FP8 weight, "fp8" quantises x in blocks of 1 x 128 first, and "16bit" does not. "auto" does so
+            on Hopper, for more than 16 rows. Integer weights never do.
         out: Where to put the result. It may be the residual.
     """
     check_kinds(x, w, bias, residual, out, inputs)
@@ -44,10 +44,10 @@ def linear(
         or (out is not None and out.requires_grad)
     )
     if not differentiable and not needs_dispatcher(x, bias, residual, out):
-        return dispatch.run(x, w, bias, residual, out, (activation, gated, combine, post), x.dtype)
+        return dispatch.run(x, w, bias, residual, out, (activation, gated, combine, post), inputs, x.dtype)
     epilogue = Epilogue(activation, gated, combine, post)
     check_linear(x, w, bias, residual, out, epilogue)
     if differentiable and out is not None:
         raise ValueError("out is given while an argument requires a gradient; leave it out, or use torch.no_grad()")
-    result = ops.linear(x, w, bias, residual, epilogue, differentiable)
+    result = ops.linear(x, w, bias, residual, epilogue, inputs, differentiable)
     return result if out is None else out.copy_(result)

@@ -29,10 +29,10 @@ def bucket(rows: int) -> int:
 def choose(rows: int, weight: Product, card: Card) -> FewRows | ManyRows | None:
     """The settings for a bucket of rows, or None to dequantise and call cuBLAS."""
     if not card.hopper:
-        return _few_rows(min(rows, 16), weight, card) if rows <= PORTABLE_ROWS else None
+        return few_rows(min(rows, 16), weight, card) if rows <= PORTABLE_ROWS else None
     # Every few-rows block reads all of x. At 16 rows that outweighs a cluster's exchange unless the weight is small.
     if rows <= 8 or (rows == 16 and weight.width <= 4096 and weight.strips <= 4 * card.processors):
-        return _few_rows(rows, weight, card)
+        return few_rows(rows, weight, card)
     span = rows // 2 if rows <= 512 else 1 << (rows - 1).bit_length() - 2
     samples = (rows, rows, rows - span // 2, rows - 3 * span // 4)
     return min(
@@ -41,7 +41,7 @@ def choose(rows: int, weight: Product, card: Card) -> FewRows | ManyRows | None:
     )
 
 
-def _few_rows(tokens: int, weight: Product, card: Card) -> FewRows:
+def few_rows(tokens: int, weight: Product, card: Card) -> FewRows:
     """One block per processor if that is enough, in half of it, so that the next kernel can load beside it."""
 
     def fitted(strips: int, warps: int, residents: int) -> FewRows:

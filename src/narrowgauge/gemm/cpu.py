@@ -1,7 +1,6 @@
 """`linear` where there is no NVIDIA GPU."""
 
 from collections.abc import Callable
-from functools import cache
 
 import torch
 
@@ -9,9 +8,9 @@ from ..formats import cpu_layout
 from ..formats.int_format import IntFormat, Planes
 from ..formats.int_weight import IntWeight
 from .epilogue import Epilogue
+from .slabs import apply_by_group, slab_product
 
 PACKED_ROWS = 64  # with more, decoding and an fp32 product are faster (on two AVX2 cores)
-SLAB = 1 << 22  # weights decoded at once: 16 MB, which stays in the last cache
 Optional = torch.Tensor | None
 
 
@@ -36,10 +35,8 @@ def plan(
         rows = x.reshape(-1, form.width)
         if packed_product:
             result = _packed_product(rows, weight.packed, form).view(*shape)
-        else:
-            product = _decoded_product(rows, weight.packed, form).view(*shape)
-            result = epilogue.apply(product, bias, residual).to(dtype).contiguous()
-        return result if out is None else out.copy_(result)
+            return result if out is None else out.copy_(result)
+        return epilogue.finish(_decoded_product(rows, weight.packed, form).view(*shape), bias, residual, out, dtype)
 
     return run
 
@@ -68,49 +65,15 @@ def _packed_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> torch.T
 
 
 def _decoded_product(x: torch.Tensor, packed: Planes, form: IntFormat) -> torch.Tensor:
-    product = x.new_empty(len(x), form.out_features, dtype=torch.float32)
-    # `mm` takes MKL, which is up to five times slower on AMD's processors.
-    onednn = x.is_cpu and len(x) > 0 and torch.backends.mkldnn.enabled and _has_onednn()
-    x = _padded(x).float().contiguous() if onednn else x.float()
-    height = max(SLAB // form.width // 64, 1) * 64
-    for start in range(0, form.out_features, height):
-        stop = min(start + height, form.out_features)
+    def decode(start: int, stop: int) -> torch.Tensor:
         values = cpu_layout.signed_rows(packed, form, start, stop).float()
         if packed.zeros is not None:
             zeros = cpu_layout.group_view(packed.zeros, form)[start:stop].float() - form.midpoint
-            _apply_by_group(torch.Tensor.sub_, values, zeros, form)
+            apply_by_group(torch.Tensor.sub_, values, zeros, form.group_size)
         if form.group_size is not None:
-            _apply_by_group(
-                torch.Tensor.mul_, values, cpu_layout.group_view(packed.scales, form)[start:stop].float(), form
-            )
-        if onednn:
-            slab = torch.ops.mkldnn._linear_pointwise.default(x, values, None, "none", [], "")
-            product[:, start:stop] = slab[: len(product)]
-        else:
-            torch.mm(x, values.T, out=product[:, start:stop])  # with out=, autocast leaves it in fp32
+            scales = cpu_layout.group_view(packed.scales, form)[start:stop].float()
+            apply_by_group(torch.Tensor.mul_, values, scales, form.group_size)
+        return values
+
+    product = slab_product(x, form.out_features, decode)
     return product.mul_(packed.scales) if form.group_size is None else product
-
-
-def _padded(x: torch.Tensor) -> torch.Tensor:
-    """To one of eight heights between powers of two, because oneDNN keeps code and buffers for each that it meets."""
-    extra = -len(x) % (1 << max(len(x).bit_length() - 4, 0))
-    return torch.nn.functional.pad(x, (0, 0, 0, extra)) if extra else x
-
-
-@cache
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-
-
-def _apply_by_group(
-    update: Callable[[torch.Tensor, torch.Tensor], object],
-    values: torch.Tensor,
-    per_group: torch.Tensor,
-    form: IntFormat,
-) -> None:
-    """Update `[rows, width]` in place from `[rows, groups]`, without spreading that into a tensor as large."""
-    size = form.group_size or form.width
-    whole = form.width // size
-    update(values[:, : whole * size].unflatten(1, (whole, size)), per_group[:, :whole, None])
-    if form.width % size:
-        update(values[:, whole * size :], per_group[:, whole:])

@@ -9,16 +9,17 @@ from ..device.epilogue import Finish
 from ..formats.fragments import half_height
 from ..formats.int_weight import IntWeight
 from ..runtime import card as cards
-from ..runtime.strides import overlap, row_stride
+from ..runtime.strides import clobbers, row_stride
 from . import config, launches
 from .epilogue import Epilogue
+from .plain import wide_product
 from .settings import FewRows
 
 Optional = torch.Tensor | None
 MAX_ROWS = 1 << 30
 
 
-class Plan:
+class Plan(cards.OnDevice):
     """Everything about a call that its operands' shapes, strides, dtypes and alignment decide."""
 
     def __init__(
@@ -31,8 +32,6 @@ class Plan:
         epilogue: Epilogue,
         dtype: torch.dtype,
     ) -> None:
-        if x.dtype == torch.float32:
-            raise ValueError("x has dtype torch.float32; on a GPU it must be torch.float16 or torch.bfloat16")
         form, rows = weight.form, x.shape[:-1].numel()
         if rows > MAX_ROWS:
             raise ValueError(f"x has {rows} rows; it must have at most {MAX_ROWS}")
@@ -63,7 +62,7 @@ class Plan:
         source, product = launches.describe(weight, x.dtype, cards.card(x.device.index))
         settings = config.choose(config.bucket(rows), product, source.card)
         if settings is None:
-            self._run = partial(_through_cublas, epilogue=epilogue, dtype=dtype)  # type: ignore[assignment]
+            self._run = partial(_through_cublas, epilogue=epilogue, dtype=dtype)
             return
         finish = Finish(
             channel_scales=form.group_size is None,
@@ -81,14 +80,6 @@ class Plan:
             self._launch = launches.launch_many_rows(source, sink, settings, product, rows, x_stride)
         self._run = self._fused
 
-    def __call__(
-        self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional
-    ) -> torch.Tensor:
-        if cards.current_index() == self._device:
-            return self._run(x, weight, bias, residual, out)
-        with torch.cuda.device(self._device):
-            return self._run(x, weight, bias, residual, out)
-
     def _nothing(
         self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional
     ) -> torch.Tensor:
@@ -104,7 +95,7 @@ class Plan:
         if residual is not None and self._copy_residual:
             residual = residual.contiguous()
         out_stride, bias_stride, residual_stride = self._strides
-        if out is None or self._copy_out or _clobbers(out, x, bias, residual):
+        if out is None or self._copy_out or clobbers(out, x, bias, residual):
             result, out_stride = cards.allocate(self._shape, self._dense, self._dtype), self._shape[-1]
         else:
             result = out
@@ -135,22 +126,12 @@ def _stored_columns(x: torch.Tensor, weight: IntWeight) -> torch.Tensor:
     return rows if weight.columns is not None else rows.clone(memory_format=torch.contiguous_format)
 
 
-def _clobbers(out: torch.Tensor, x: torch.Tensor, bias: Optional, residual: Optional) -> bool:
-    """A thread reads the residual at just the places that it then writes, so that alone may be `out` itself."""
-    if residual is not None and not residual.is_set_to(out) and overlap(out, residual):
-        return True
-    return overlap(out, x) or (bias is not None and overlap(out, bias))
-
-
 def _through_cublas(
     x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional, *, epilogue: Epilogue,
     dtype: torch.dtype,
 ) -> torch.Tensor:  # fmt: skip
-    dense = dequantize(weight, x.dtype)
-    sums = x.new_empty((*x.shape[:-1], len(dense)), dtype=torch.float32)
-    torch.mm(_stored_columns(x, weight), dense.T, torch.float32, out=sums.view(-1, len(dense)))
-    result = epilogue.apply(sums, bias, residual)
-    return result.to(dtype).contiguous() if out is None else out.copy_(result)
+    sums = wide_product(_stored_columns(x, weight), dequantize(weight, x.dtype).T)
+    return epilogue.finish(sums.view(*x.shape[:-1], -1), bias, residual, out, dtype)
 
 
 def dequantize(weight: IntWeight, dtype: torch.dtype) -> torch.Tensor:
@@ -175,5 +156,5 @@ def input_gradient(upstream: torch.Tensor, weight: IntWeight) -> torch.Tensor:
             tokens, stream = config.gradient_tokens(rows, product, source.card), cards.current_stream(index)
             launches.launch_gradient(source, tokens, stream, weight.packed, upstream.contiguous(), stored)
         else:
-            stored = torch.mm(upstream, dequantize(weight, upstream.dtype), torch.float32).to(upstream.dtype)
+            stored = wide_product(upstream, dequantize(weight, upstream.dtype)).to(upstream.dtype)
     return weight.in_input_order(stored[:, : product.width])

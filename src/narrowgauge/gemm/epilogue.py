@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 COMBINES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {"add": torch.add, "mul": torch.mul}
 POSTS = (None, "relu")
+Optional = torch.Tensor | None
 
 
 class Epilogue(NamedTuple):
@@ -29,7 +30,7 @@ class Epilogue(NamedTuple):
     def affine(self) -> bool:
         return self.activation in (None, "identity") and not self.gated and self.combine == "add" and self.post is None
 
-    def apply(self, product: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None) -> torch.Tensor:
+    def apply(self, product: torch.Tensor, bias: Optional, residual: Optional) -> torch.Tensor:
         """Finish an fp32 product, in fp32."""
         z = product if bias is None else product + bias
         if self.gated:
@@ -40,3 +41,9 @@ class Epilogue(NamedTuple):
         if residual is not None:
             z = COMBINES[self.combine](z, residual)
         return ACTIVATIONS[self.post](z)
+
+    def finish(
+        self, product: torch.Tensor, bias: Optional, residual: Optional, out: Optional, dtype: torch.dtype
+    ) -> torch.Tensor:
+        result = self.apply(product, bias, residual)
+        return result.to(dtype).contiguous() if out is None else out.copy_(result)

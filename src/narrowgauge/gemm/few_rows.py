@@ -1,4 +1,4 @@
-"""The mma.sync kernel, for row counts at which only the weight's bytes matter.
+"""The loop of the mma.sync kernels, for row counts at which only the weight's bytes matter.
 
 The weight is the A operand. A block owns a few strips and its warps split K, so no block waits for another. Each warp
 streams its operands through a ring of its own in shared memory, which fills with weights before the previous kernel
@@ -9,20 +9,17 @@ A stage holds the words, the scales, the zeros and x, at the offsets that `setti
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ..device import warp_memory
-from ..device.arguments import Matrix, Target
-from ..device.decode import by_row, decode, gain
+from ..device.arguments import Target
 from ..device.epilogue import fetch_operands, finish
 from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.ptx import shared_base
-from ..device.registers import open_pairs, stack
 from ..runtime.compat import barrier
 
 
 @gluon.jit
-def _threads(LANES: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+def threads(LANES: gl.constexpr, S: gl.constexpr) -> gl.tuple:
     """The indices of a [warp, lane] tensor. With fewer than 32 lanes, neighbours share a value."""
     LAYOUT: gl.constexpr = gl.SliceLayout(
         0, gl.BlockedLayout([1, 1, 1], [32 // LANES, 1, LANES], [1, S.warps, 1], [0, 2, 1])
@@ -33,118 +30,17 @@ def _threads(LANES: gl.constexpr, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _address(stage: gl.tensor, warp: gl.tensor, S: gl.constexpr) -> gl.tensor:
+def stage_address(stage: gl.tensor, warp: gl.tensor, S: gl.constexpr) -> gl.tensor:
     return shared_base() + warp * (S.stages * S.stage_bytes) + stage * S.stage_bytes
 
 
 @gluon.jit
-def _copy(
-    matrix: Matrix, first: gl.tensor, step: gl.tensor, stage: gl.tensor, OFFSET: gl.constexpr, ROWS: gl.constexpr,
-    LENGTH: gl.constexpr, ALONG_K: gl.constexpr, SWIZZLE: gl.constexpr, S: gl.constexpr,
-) -> None:  # fmt: skip
-    """LENGTH elements of ROWS rows. Past the width come zeros. Rows past the height are left: their sums are unused."""
-    VECTOR: gl.constexpr = 128 // matrix.start.dtype.element_ty.primitive_bitwidth
-    PER_ROW: gl.constexpr = LENGTH // VECTOR
-    PER_WARP: gl.constexpr = LENGTH if ALONG_K else 0
-    warp, lane = _threads(32, S)
-    before = step * (S.warps * PER_WARP)
-    for start in gl.static_range(0, ROWS * PER_ROW, 32):
-        row, vector = start // PER_ROW + lane // PER_ROW, start % PER_ROW + lane % PER_ROW
-        source = matrix.start + (first + row) * matrix.stride
-        active = row < gl.minimum(matrix.height - first, ROWS)
-        within = warp * PER_WARP + vector * VECTOR
-        destination = _address(stage, warp, S) + OFFSET + (row * PER_ROW + (vector ^ row % SWIZZLE)) * 16
-        warp_memory.copy(destination, source + within + before, within < matrix.width - before, active)
-
-
-@gluon.jit
-def _copy_weights(
-    words: Matrix, scales: Matrix, zeros: Matrix, first: gl.tensor, step: gl.tensor, stage: gl.tensor,
-    DECODER: gl.constexpr, S: gl.constexpr,
-) -> None:  # fmt: skip
-    GROUPED: gl.constexpr = DECODER.group_size is not None
-    _copy(words, first, step, stage, 0, S.strips, S.word_bytes // 4, True, 1, S)
-    if GROUPED:
-        _copy(scales, first, step, stage, S.scales_offset, S.strips, 16 * S.groups, True, 1, S)
-    if DECODER.zero_points:
-        _copy(zeros, first, step, stage, S.zeros_offset, S.strips, 16 * S.groups, GROUPED, 1, S)
-
-
-@gluon.jit
-def _copy_inputs(x: Matrix, first: gl.tensor, step: gl.tensor, stage: gl.tensor, S: gl.constexpr) -> None:
-    _copy(x, first, step, stage, S.x_offset, S.tokens, S.run, True, 8, S)  # swizzled, so that tokens differ in bank
-
-
-@gluon.jit
-def _read_inputs(
-    stage: gl.tensor, GROUP: gl.constexpr, DTYPE: gl.constexpr, B: gl.constexpr, S: gl.constexpr
-) -> gl.tensor:
-    """One group's [warp, column, token], with the tokens repeated if they are fewer than an MMA's 8."""
-    COLUMNS: gl.constexpr = S.run // S.groups
-    TILES: gl.constexpr = max(S.tokens // 8, 1)
-    warp, lane = _threads(32, S)
-    token = lane % min(S.tokens, 8)
-    row = _address(stage, warp, S) + S.x_offset + token * (2 * S.run)
-    fragments: gl.tuple = ()
-    for tile in gl.static_range(TILES):
-        for column in gl.static_range(GROUP * COLUMNS, (GROUP + 1) * COLUMNS, 32):
-            fragments += warp_memory.load_matrices(row + ((column // 8 + lane // 8) ^ token) * 16 + 16 * tile * S.run)
-    pairs = stack(fragments).reshape([S.warps, 8, 4, TILES, COLUMNS // 8])
-    doubled = gl.join(pairs, pairs).permute(0, 4, 2, 5, 3, 1).reshape([S.warps, COLUMNS, 8 * TILES])
-    return open_pairs(gl.convert_layout(doubled, B, assert_trivial=True), DTYPE)
-
-
-@gluon.jit
-def _read_group(
-    stage: gl.tensor,
-    OFFSET: gl.constexpr,
-    INDEX: gl.constexpr,
-    DTYPE: gl.constexpr,
-    LAYOUT: gl.constexpr,
-    S: gl.constexpr,
-) -> gl.tensor:
-    """A scale or a zero for each [warp, row, 1]."""
-    warp, row = _threads(8, S)
-    addresses = _address(stage, warp, S) + OFFSET + (8 * INDEX + row) * (DTYPE.primitive_bitwidth // 4)
-    return by_row(warp_memory.load_pair(addresses, DTYPE), [S.warps, 16], gl.SliceLayout(2, LAYOUT))[:, :, None]
-
-
-@gluon.jit
-def _multiply(
-    sums: gl.tuple, stage: gl.tensor, DTYPE: gl.constexpr, SCALES: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr
-) -> gl.tuple:
-    """One step. Group scales apply to the fp32 products, which costs less than scaling the operand."""
-    MMA: gl.constexpr = sums[0].type.layout
-    A: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
-    WORDS: gl.constexpr = S.word_bytes // 128 // S.groups  # of a lane, in one group
-    warp, lane = _threads(32, S)
-    words: gl.tuple = ()
-    for chunk in gl.static_range(0, S.strips * S.word_bytes, 512):
-        words += warp_memory.load_words(_address(stage, warp, S) + lane * 16 + chunk)
-    for group in gl.static_range(S.groups):
-        b = _read_inputs(stage, group, DTYPE, gl.DotOperandLayout(1, MMA, 2), S)
-        updated: gl.tuple = ()
-        for strip in gl.static_range(S.strips):
-            own = stack(words[(strip * S.groups + group) * WORDS : (strip * S.groups + group + 1) * WORDS])
-            zero: gl.tuple = ()
-            if DECODER.zero_points:
-                zero = (_read_group(stage, S.zeros_offset, strip * S.groups + group, gl.uint8, A, S),)
-            a = decode(own.reshape([S.warps, 8, 4, WORDS]), zero, (), [S.warps, 16, b.shape[1]], A, DTYPE, DECODER)
-            if DECODER.group_size is None:
-                updated += (mma_v2(a, b, sums[strip]),)
-            else:
-                scale = _read_group(stage, S.scales_offset, strip * S.groups + group, SCALES, MMA, S).to(gl.float32)
-                updated += (sums[strip] + mma_v2(a, b, gl.zeros_like(sums[strip])) * scale,)
-        sums = updated
-    return sums
-
-
-@gluon.jit
-def few_rows(
-    x: Matrix, words: Matrix, scales: Matrix, zeros: Matrix, admit_step: gl.tensor, target: Target,
+def multiply_tile(
+    inputs: gl.tuple, weight: gl.tuple, width: gl.tensor, corner: gl.tuple, admit_step: gl.tensor, target: Target,
+    COPY_INPUTS: gl.constexpr, COPY_WEIGHTS: gl.constexpr, MULTIPLY: gl.constexpr, GAIN: gl.constexpr,
     DECODER: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    DTYPE: gl.constexpr = x.start.dtype.element_ty
+    """`corner` is the first token, the end of the tokens and the first strip. The three functions each do one step."""
     TOKENS: gl.constexpr = max(S.tokens, 8)
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [S.warps, 1, 1], [1, 16, 8])
     # [warp, token, feature, half], with all the warps' shares of a total in one thread
@@ -152,21 +48,19 @@ def few_rows(
     OUT: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(0, TOTALS))
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [3, 2, 1, 0])
 
-    token_tiles = gl.cdiv(x.height, S.tokens)
-    first, token = gl.program_id(0) // token_tiles * S.strips, gl.program_id(0) % token_tiles * S.tokens
-    token_end, steps = gl.minimum(token + S.tokens, x.height), gl.cdiv(x.width, S.warps * S.run)
+    token, token_end, first = corner
+    steps = gl.cdiv(width, S.warps * S.run)
 
-    admit_next_kernel(S.overlap and S.early)
     for step in gl.static_range(S.stages):
         if S.overlap and step >= S.window:
             warp_memory.wait(S.window - 1)
-        _copy_weights(words, scales, zeros, first, step, step, DECODER, S)
+        COPY_WEIGHTS(weight, step, step, DECODER, S)
         warp_memory.commit()
     await_previous_kernel(S.overlap)
     if admit_step < 0:
         admit_next_kernel(S.overlap)
     for step in gl.static_range(S.stages):
-        _copy_inputs(x, token, step, step, S)
+        COPY_INPUTS(inputs, step, step, DECODER, S)
         warp_memory.commit()
     operands: gl.tuple = ()
     for strip in gl.static_range(S.strips):
@@ -178,11 +72,11 @@ def few_rows(
         warp_memory.wait(S.stages - 1)
         if step == admit_step:
             admit_next_kernel(S.overlap)
-        sums = _multiply(sums, stage, DTYPE, scales.start.dtype.element_ty, DECODER, S)
+        sums = MULTIPLY(sums, inputs, weight, stage, DECODER, S)
         if step + S.stages < steps:
             warp_memory.converge()
-            _copy_weights(words, scales, zeros, first, step + S.stages, stage, DECODER, S)
-            _copy_inputs(x, token, step + S.stages, stage, S)
+            COPY_WEIGHTS(weight, step + S.stages, stage, DECODER, S)
+            COPY_INPUTS(inputs, step + S.stages, stage, DECODER, S)
         warp_memory.commit()
         stage = gl.where(stage == S.stages - 1, 0, stage + 1)
     warp_memory.wait(0)
@@ -193,6 +87,6 @@ def few_rows(
         share = sums[strip].reshape([S.warps, 2, 8, TOKENS]).permute(0, 3, 2, 1)
         shares += (gl.allocate_shared_memory(gl.float32, share.shape, PLAIN, share),)
     for strip in gl.static_range(S.strips):
-        lower, upper = gl.split(gl.sum(shares[strip].load(TOTALS), 0) * gain(DTYPE))
+        lower, upper = gl.split(gl.sum(shares[strip].load(TOTALS), 0) * GAIN)
         totals = gl.convert_layout(lower, OUT, assert_trivial=True), gl.convert_layout(upper, OUT, assert_trivial=True)
         finish(totals, operands[strip], target, (token, token_end, (first + strip) * 8, 0), OUT, FINISH)

@@ -19,7 +19,7 @@ from ..runtime.card import Card
 from ..runtime.launch import Kernel, Scalar, Tiles, pointer
 from ..runtime.scratch import Scratch
 from . import config, expanded
-from .few_rows import few_rows
+from .few_rows_int import few_rows
 from .many_rows import many_rows
 from .settings import FewRows, ManyRows, Product
 
@@ -91,7 +91,7 @@ def _target_types(source: Source, sink: Sink) -> Target:
 def few_rows_kernel(source: Source, sink: Sink, settings: FewRows) -> Kernel:
     types = (_matrix(source.x, 8), *_plane_types(source), INT, _target_types(source, sink))
     constants = (replace(source.decoder, small_scales=False), sink.finish, settings)
-    rings = settings.warps * settings.stages * settings.stage_bytes
+    rings = settings.shared_bytes
     return Kernel(
         few_rows, source.card, types, constants, warps=settings.warps, registers=settings.registers, shared_bytes=rings
     )
@@ -140,8 +140,8 @@ def launch_many_rows(
         settings = replace(settings, stages=settings.stages - settings.teams)
         kernel = many_rows_kernel(source, sink, settings)
     clusters, work = config.many_rows_grid(settings, rows, product, source.card)
-    warps = clusters * settings.strips
-    scratch = Scratch(warps * 16 * settings.tokens, warps) if work.shared_tiles else None
+    warps = clusters * settings.strips * bool(work.shared_tiles)
+    scratch = Scratch(warps * 16 * settings.tokens, warps)
     words, groups = _plane_sizes(product)
     tiled = (True, source.decoder.group_size is not None, source.decoder.zero_points)
 
@@ -152,7 +152,7 @@ def launch_many_rows(
 
     def launch(stream: int, x: int, planes: tuple[int, int, int], target: tuple[int, ...]) -> None:
         x_map = kernel.tensor_map(0, x, x_stride, rows, product.width, work.loaded_tokens)
-        _held, shared = (None, (0, 0, 0)) if scratch is None else scratch.allocate()
+        _held, shared = scratch.allocate()
         kernel(clusters, stream, *x_map, *weight_maps(planes), *work, *shared, *target)
 
     return launch

@@ -4,18 +4,31 @@ from typing import Any
 
 import torch
 
+from ..formats.fp8_format import LARGEST
+from ..formats.fp8_tensor import FP8Tensor
 from ..formats.int_format import IntFormat, Planes
 from ..formats.int_weight import IntWeight
 from . import dispatch
+from .checks import Weight
 from .epilogue import Epilogue
+from .fp8.dispatch import flatten, unflatten
 
 Optional = torch.Tensor | None
 
 
-def _weight(
-    codes: torch.Tensor, scales: torch.Tensor, zeros: Optional, columns: Optional, form: list[int]
-) -> IntWeight:
-    bits, group_size, out_features, in_features, width, small_scales = form
+def _stored(weight: Weight) -> tuple[Any, ...]:
+    """The arguments of `_weight`. The last starts with the weight's shape."""
+    if isinstance(weight, FP8Tensor):
+        tensors, traits = flatten(weight)
+        return *tensors, None, None, [*weight.shape, *traits]
+    bits, group_size, *sizes, small_scales = weight.form
+    return *weight.packed, weight.columns, [*sizes, bits, group_size or 0, int(small_scales)]
+
+
+def _weight(codes: torch.Tensor, scales: torch.Tensor, zeros: Optional, columns: Optional, form: list[int]) -> Weight:
+    if codes.dtype in LARGEST:
+        return unflatten((codes, scales), form[2:])
+    out_features, in_features, width, bits, group_size, small_scales = form
     described = IntFormat(bits, group_size or None, out_features, in_features, width, bool(small_scales))
     return IntWeight(Planes(codes, scales, zeros), described, columns)
 
@@ -34,16 +47,17 @@ def _linear(
     gated: bool,
     combine: str,
     post: str | None,
+    inputs: str,
     dtype: torch.dtype,
 ) -> torch.Tensor:
     weight = _weight(codes, scales, zeros, columns, form)
-    return dispatch.run(x, weight, bias, residual, None, (activation, gated, combine, post), dtype)
+    return dispatch.run(x, weight, bias, residual, None, (activation, gated, combine, post), inputs, dtype)
 
 
 @_linear.register_fake
 def _(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    *_, form, _, gated, _, _, dtype = arguments
-    return x.new_empty((*x.shape[:-1], form[2] // 2 if gated else form[2]), dtype=dtype)
+    *_, form, _, gated, _, _, _, dtype = arguments
+    return x.new_empty((*x.shape[:-1], form[0] // 2 if gated else form[0]), dtype=dtype)
 
 
 @torch.library.custom_op("narrowgauge::input_gradient", mutates_args=())
@@ -60,7 +74,7 @@ def _input_gradient(
 
 @_input_gradient.register_fake
 def _(upstream: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    return upstream.new_empty((*upstream.shape[:-1], arguments[-1][3]))
+    return upstream.new_empty((*upstream.shape[:-1], arguments[-1][1]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -78,7 +92,7 @@ def _backward(ctx: Any, upstream: torch.Tensor) -> tuple[Optional, ...]:
         _input_gradient(upstream.to(ctx.dtype), *ctx.saved_tensors, ctx.form) if for_x else None,
         upstream.float().sum_to_size(ctx.bias_shape) if for_bias else None,
         upstream if for_residual else None,
-        *[None] * 10,
+        *[None] * 11,
     )
 
 
@@ -86,10 +100,11 @@ _linear.register_autograd(_backward, setup_context=_save)
 
 
 def linear(
-    x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, epilogue: Epilogue, differentiable: bool
-) -> torch.Tensor:
-    stored = (*weight.packed, weight.columns, [int(field or 0) for field in weight.form])
+    x: torch.Tensor, weight: Weight, bias: Optional, residual: Optional, epilogue: Epilogue, inputs: str,
+    differentiable: bool,
+) -> torch.Tensor:  # fmt: skip
+    stored = _stored(weight)
     if differentiable and not epilogue.affine:  # autograd needs the values that fusing would discard
-        product = _linear(x, bias, None, *stored, *Epilogue(), torch.float32)
+        product = _linear(x, bias, None, *stored, *Epilogue(), inputs, torch.float32)
         return epilogue.apply(product, None, residual).to(x.dtype)
-    return _linear(x, bias, residual, *stored, *epilogue, x.dtype)
+    return _linear(x, bias, residual, *stored, *epilogue, inputs, x.dtype)

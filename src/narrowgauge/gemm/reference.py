@@ -1,17 +1,17 @@
 """The PyTorch form of `linear`."""
 
-from contextlib import nullcontext
-
 import torch
 
-from ..formats.int_weight import IntWeight
-from .checks import check_kinds, check_linear
+from ..formats.fp8_tensor import FP8Tensor
+from .checks import Weight, check_kinds, check_linear
 from .epilogue import Epilogue
+from .fp8.linear import quantizes, rounded
+from .plain import product
 
 
 def linear(
     x: torch.Tensor,
-    w: IntWeight,
+    w: Weight,
     bias: torch.Tensor | None = None,
     *,
     activation: str | None = None,
@@ -26,7 +26,6 @@ def linear(
     epilogue = Epilogue(activation, gated, combine, post)
     check_kinds(x, w, bias, residual, out, inputs)
     check_linear(x, w, bias, residual, out, epilogue)
-    kind = x.device.type
-    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
-        result = epilogue.apply(x.float() @ w.dequantize().T, bias, residual).to(x.dtype)
+    values = rounded(x) if isinstance(w, FP8Tensor) and quantizes(x, inputs) else x
+    result = epilogue.apply(product(values, w.dequantize()), bias, residual).to(x.dtype)
     return result if out is None else out.copy_(result)

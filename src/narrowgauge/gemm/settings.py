@@ -72,6 +72,10 @@ class FewRows:
         return self.x_offset + self.tokens * 2 * self.run
 
     @property
+    def shared_bytes(self) -> int:
+        return self.warps * self.stages * self.stage_bytes
+
+    @property
     def registers(self) -> int:
         return min(REGISTERS // (32 * self.warps * self.residents), 255)
 
@@ -117,6 +121,10 @@ class ManyRows:
     def run(self) -> int:
         """Columns decoded at once. Two runs overlap, but ptxas serialises those of a second team."""
         return self.step if self.teams > 1 else self.step // 2
+
+    @property
+    def summing_warps(self) -> int:
+        return self.teams * self.strips
 
     @property
     def single_tile(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..formats.int_format import FLOATS
-from ..nn.config import IntConfig, check_weights
+from ..nn.config import Weights, check_weights
 from .quantize import refuse_foreign_quantization, replace_layers
 from .selection import HEAD, check_skip
 
@@ -45,7 +45,7 @@ def blame(problem: str) -> Iterator[None]:
 def load(
     name_or_folder: str | os.PathLike[str],
     *,
-    weights: str | IntConfig | None = None,
+    weights: Weights | None = None,
     skip: str | Iterable[str] = (HEAD,),
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,

@@ -2,23 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from ..nn import QuantizedLinear
-from ..nn.config import IntConfig, check_weights, config_for
-from ..quantize.weights import check_weight, quantize_weight
+from ..nn.config import Weights, check_weights, config_for
+from ..quantize.weights import check_weight
 from .selection import HEAD, check_skip, is_conv1d, select_layers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def quantize_model(model: Model, *, weights: str | IntConfig = "int4", skip: str | Iterable[str] = (HEAD,)) -> Model:
+def quantize_model(model: Model, *, weights: Weights = "int4", skip: str | Iterable[str] = (HEAD,)) -> Model:
     """Quantise the linear layers of `model` in place, each on its own device, and return it.
 
-    `weights` is "int4", "int8" or an `IntConfig`. `skip` names modules to leave, with everything inside them.
+    `weights` is "int4", "int8", "fp8" or a config. `skip` names modules to leave, with everything inside them.
     Bad input changes nothing. After an interruption each layer is either done or untouched, so call again to finish.
     """
     if not isinstance(model, torch.nn.Module):
@@ -37,7 +36,7 @@ def refuse_foreign_quantization(config: Any) -> None:
 
 def replace_layers(
     model: torch.nn.Module,
-    weights: str | IntConfig,
+    weights: Weights,
     skip: list[str],
     device: torch.device | None = None,
     progress: Callable[[list[Any]], Iterable[Any]] = iter,
@@ -55,7 +54,7 @@ def replace_layers(
     # Only names are held, so that each dense weight is freed as soon as it is replaced.
     for layers in progress(tied):
         dense = _dense_weight(model.get_submodule(layers[0][0])).to(device)
-        weight = quantize_weight(dense, **asdict(config_for(weights, dense.shape[1])))
+        weight = config_for(weights, dense.shape).quantize(dense)
         for names in layers:
             old: Any = model.get_submodule(names[0])
             new = QuantizedLinear(weight, old.bias).train(old.training)

@@ -1,33 +1,35 @@
-"""`QuantizedLinear`: a linear layer over an `IntWeight`."""
+"""`QuantizedLinear`: a linear layer over an `IntWeight` or an `FP8Tensor`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from ..formats import compressed_tensors, gptq
+from ..formats import compressed_tensors, deepseek, gptq
+from ..formats.fp8_tensor import FP8Tensor
 from ..formats.int_format import count_groups
 from ..formats.int_weight import IntWeight
 from ..gemm.api import linear
-from ..quantize.weights import quantize_weight
-from .config import IntConfig, config_for
+from ..gemm.checks import Weight
+from .config import Weights, config_for
 
 
 class QuantizedLinear(torch.nn.Linear):
-    """A frozen int4 or int8 weight and an optional bias. It is an `nn.Linear` so that adapter libraries wrap it.
+    """A frozen int4, int8 or FP8 weight and an optional bias. It is an `nn.Linear` so that adapter libraries wrap it.
 
     Kernels read the weight early, so it is no buffer that others could write to: every change replaces it whole.
     """
 
-    weight: IntWeight  # type: ignore[assignment]
+    weight: Weight  # type: ignore[assignment]
 
-    def __init__(self, weight: IntWeight, bias: torch.Tensor | None = None) -> None:
+    def __init__(self, weight: Weight, bias: torch.Tensor | None = None) -> None:
         torch.nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
-        if not isinstance(weight, IntWeight):
-            raise TypeError(f"weight is a {type(weight).__name__}; it must be an IntWeight (see from_linear)")
+        if not isinstance(weight, IntWeight | FP8Tensor):
+            raise TypeError(
+                f"weight is a {type(weight).__name__}; it must be an IntWeight or an FP8Tensor (see from_linear)"
+            )
         if len(weight.shape) != 2:
             raise ValueError(f"weight has shape {tuple(weight.shape)}; it must be [out, in]")
         self.out_features, self.in_features = weight.shape
@@ -35,15 +37,15 @@ class QuantizedLinear(torch.nn.Linear):
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be ({self.out_features},)")
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias, bias.requires_grad)
-        self.weight = weight
+        self.weight = weight.prepare() if isinstance(weight, FP8Tensor) else weight
         self.bias = bias  # type: ignore[assignment]
 
     @classmethod
-    def from_linear(cls, linear: torch.nn.Linear, weights: str | IntConfig = "int4") -> QuantizedLinear:
-        """Quantise `linear`'s weight and share its bias. `weights` is "int4", "int8" or an `IntConfig`."""
+    def from_linear(cls, linear: torch.nn.Linear, weights: Weights = "int4") -> QuantizedLinear:
+        """Quantise `linear`'s weight and share its bias. `weights` is "int4", "int8", "fp8" or a config."""
         if not isinstance(linear, torch.nn.Linear) or isinstance(linear, QuantizedLinear):
             raise TypeError(f"linear is a {type(linear).__name__}; it must be an unquantised torch.nn.Linear")
-        weight = quantize_weight(linear.weight, **asdict(config_for(weights, linear.in_features)))
+        weight = config_for(weights, linear.weight.shape).quantize(linear.weight)
         return cls(weight, linear.bias).train(linear.training)
 
     def forward(self, input: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -55,6 +57,8 @@ class QuantizedLinear(torch.nn.Linear):
 
     def extra_repr(self) -> str:
         weight = self.weight
+        if isinstance(weight, FP8Tensor):
+            return f"{super().extra_repr()}, dtype={weight.dtype}, block={weight.block}"
         return (
             f"{super().extra_repr()}, bits={weight.bits}, group_size={weight.group_size}, symmetric={weight.symmetric}"
         )
@@ -69,7 +73,9 @@ class QuantizedLinear(torch.nn.Linear):
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        layout = compressed_tensors if self.weight.group_index is None else gptq
+        layout: Any = deepseek
+        if isinstance(self.weight, IntWeight):
+            layout = compressed_tensors if self.weight.group_index is None else gptq
         destination.update({prefix + name: tensor for name, tensor in layout.write(self.weight).items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -83,7 +89,9 @@ class QuantizedLinear(torch.nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        layout = gptq if any(prefix + name in state_dict for name in gptq.KEYS) else compressed_tensors
+        layout: Any = deepseek
+        if isinstance(self.weight, IntWeight):
+            layout = gptq if any(prefix + name in state_dict for name in gptq.KEYS) else compressed_tensors
         tensors = {name: state_dict.pop(prefix + name) for name in layout.KEYS if prefix + name in state_dict}
         if not tensors:
             missing_keys.append(prefix + layout.KEYS[0])
@@ -106,8 +114,11 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _unloaded(like: IntWeight, device: torch.device) -> IntWeight:
+def _unloaded(like: Weight, device: torch.device) -> Weight:
     """A weight of NaNs, so that a forgotten `load_state_dict` shows."""
+    if isinstance(like, FP8Tensor):
+        data = torch.full(like.shape, torch.nan, dtype=like.dtype, device=device)
+        return FP8Tensor(data, torch.ones(like.scales.shape, device=device), like.block).prepare()
     rows, width = like.shape
     scales = torch.full((rows, count_groups(width, like.group_size)), torch.nan, dtype=like.dtype, device=device)
     zeros = None if like.symmetric else torch.zeros_like(scales, dtype=torch.uint8)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import card as cards
-from .launch import Kernel, Scalar, pointer
+from .launch import BYTE_MAP, Kernel, Scalar, pointer
 from .scratch import Scratch
 
 SCRATCH_TYPES = pointer(torch.float32), pointer(torch.int64, 8), Scalar("i64")
@@ -26,6 +26,17 @@ class Address:
 
     type: Scalar
     name: str
+
+
+@dataclass(frozen=True)
+class ByteMap:
+    """For `device.tma`: the launch's tensor of this name as bytes. `strides` leaves out the dense last axis."""
+
+    name: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    type = BYTE_MAP
 
 
 def integer(value: int, multiple: int = 1) -> Number:
@@ -49,35 +60,47 @@ def _types(tree: Any) -> Any:
     return getattr(type(tree), "_make", tuple)(map(_types, tree)) if isinstance(tree, tuple) else tree.type
 
 
-def _leaves(tree: Any) -> Iterator[Number | Address]:
+def _leaves(tree: Any) -> Iterator[Number | Address | ByteMap]:
     for item in tree:
         yield from _leaves(item) if isinstance(item, tuple) else (item,)
 
 
 @cache
-def _compile(function: Any, device: int, types: tuple[Any, ...], settings: Any) -> Kernel:
+def _compile(function: Any, device: int, types: tuple[Any, ...], constants: tuple[Any, ...]) -> Kernel:
+    settings = constants[-1]
     sizes = {"warps": settings.warps, "registers": settings.registers, "shared_bytes": settings.shared_bytes}
-    return Kernel(function, cards.card(device), types, (settings,), **sizes)
+    return Kernel(function, cards.card(device), types, constants, cluster=getattr(settings, "cluster", 1), **sizes)
 
 
 class Bound:
-    """One launch of a kernel that takes `arguments`, then the `scratch` if there is one, and then its `settings`."""
+    """One launch of a kernel that takes `arguments`, the `scratch` if there is one, `constants` and its `settings`."""
 
     def __init__(
         self, function: Any, device: int, arguments: tuple[Any, ...], settings: Any, blocks: int, names: Sequence[str],
-        scratch: Scratch | None = None,
+        scratch: Scratch | None = None, constants: tuple[Any, ...] = (),
     ) -> None:  # fmt: skip
         types = _types(arguments) + ((SCRATCH_TYPES,) if scratch else ())
-        self._kernel, self._blocks, self._scratch = _compile(function, device, types, settings), blocks, scratch
-        leaves = list(_leaves(arguments))
-        self._numbers = [leaf.value if isinstance(leaf, Number) else 0 for leaf in leaves]
-        self._addresses = [(i, names.index(leaf.name)) for i, leaf in enumerate(leaves) if isinstance(leaf, Address)]
+        self._kernel = _compile(function, device, types, (*constants, settings))
+        self._blocks, self._scratch = blocks, scratch
+        self._numbers: list[Any] = []
+        self._addresses, self._maps = [], []
+        for leaf in _leaves(arguments):
+            if isinstance(leaf, Number):
+                self._numbers.append(leaf.value)
+            elif isinstance(leaf, Address):
+                self._addresses.append((len(self._numbers), names.index(leaf.name)))
+                self._numbers.append(0)
+            else:
+                self._maps.append((len(self._numbers), names.index(leaf.name), (leaf.sizes, leaf.strides, leaf.box)))
+                self._numbers += [0] * 5
 
     def __call__(self, stream: int, tensors: Sequence[Any]) -> torch.Tensor | None:
         """With `tensors` in the order of `names`. Hold the result, its scratch, if the next launch does not wait."""
         values, memory = self._numbers.copy(), None
         for place, index in self._addresses:
             values[place] = tensors[index].data_ptr()
+        for place, index, geometry in self._maps:
+            values[place] = self._kernel.byte_map(tensors[index].data_ptr(), *geometry)
         if self._scratch:
             memory, scratch = self._scratch.allocate()
             values += scratch

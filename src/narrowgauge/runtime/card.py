@@ -1,7 +1,8 @@
 """The facts about a GPU that launch settings depend on."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +18,10 @@ class Card(NamedTuple):
     @property
     def hopper(self) -> bool:
         return self.capability == 90
+
+    @property
+    def converts_fp8(self) -> bool:
+        return self.capability >= 89
 
     @property
     def overlaps_launches(self) -> bool:
@@ -43,3 +48,16 @@ def card(index: int) -> Card:
     if torch.version.hip or found.major < 8:
         raise ValueError(f"the GPU is a {found.name}; it must be an NVIDIA Ampere or newer (or use the CPU)")
     return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_multiprocessor)
+
+
+class OnDevice:
+    """A plan, which runs with its tensors' device current."""
+
+    _device: int
+    _run: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        if current_index() == self._device:
+            return self._run(*arguments)
+        with torch.cuda.device(self._device):
+            return self._run(*arguments)

@@ -17,6 +17,7 @@ try:
 
     barrier = getattr(gl, "barrier", None) or gl.thread_barrier
     tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+    reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
     async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 except (ImportError, AttributeError) as error:
     raise ImportError(f"narrowgauge needs Triton {TESTED}, and {triton.__version__} lacks a part: {error}") from error

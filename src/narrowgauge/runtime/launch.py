@@ -53,6 +53,9 @@ class Tiles:
         return mangle_type(self.describe(0, 16, 1, 16))
 
 
+BYTE_MAP = Tiles(torch.uint8, (8, 128), swizzle=128)  # stands for a map of any rank that `device.tma` uses
+
+
 @dataclass(frozen=True)
 class _Record:
     """A frozen dataclass as a kernel sees it: each attribute is a compile-time constant."""
@@ -60,7 +63,11 @@ class _Record:
     fields: Any
 
     def __getattr__(self, name: str) -> gl.constexpr:
-        return gl.constexpr(getattr(self.fields, name))
+        return gl.constexpr(_constant(getattr(self.fields, name)))
+
+
+def _constant(value: Any) -> Any:
+    return _Record(value) if is_dataclass(value) else value
 
 
 def _leaves(types: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Scalar | Tiles]]:
@@ -100,7 +107,7 @@ class Kernel:
         self._types = [leaf for _, leaf in _leaves(types)]
         self._cluster = cluster
         names = function.arg_names
-        constants = tuple(_Record(value) if is_dataclass(value) else value for value in constants)
+        constants = tuple(map(_constant, constants))
         signature = dict(zip(names, [*map(_names, types), *["constexpr"] * len(constants)], strict=True))
         multiples = {
             path: [["tt.divisibility", leaf.multiple]]
@@ -121,6 +128,7 @@ class Kernel:
         self.shared_bytes = max(shared_bytes, self.compiled.metadata.shared)
         # A tensor map depends on nothing but these numbers, and the allocator hands out the same addresses again.
         self.tensor_map = lru_cache(maxsize=1024)(self._tensor_map)
+        self.byte_map = lru_cache(maxsize=4096)(self._byte_map)
 
     def _tensor_map(
         self, index: int, address: int, stride: int, height: int, width: int, tile_height: int | None = None
@@ -132,6 +140,13 @@ class Kernel:
             metadata = metadata | {"block_size": [tile_height, metadata["block_size"][1]]}
         torch.cuda.is_current_stream_capturing()  # encoding needs a context, and this gives a new thread one
         return encode_tensor_map(tiles.describe(address, stride, height, width), metadata)
+
+    def _byte_map(self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> Any:
+        """The first argument for a BYTE_MAP. The kernel reads none of the other four."""
+        descriptor = BYTE_MAP.describe(address, 16, 1, 16)
+        descriptor.shape, descriptor.strides = list(sizes), [*strides, 1]
+        torch.cuda.is_current_stream_capturing()
+        return encode_tensor_map(descriptor, self.compiled.metadata.tensordesc_meta[0] | {"block_size": list(box)})[0]
 
     def launcher_signature(self) -> list[str]:
         flat = []

@@ -19,9 +19,11 @@ class Scratch(NamedTuple):
     floats: int  # a multiple of 4
     flags: int
 
-    def allocate(self) -> tuple[torch.Tensor, tuple[int, int, int]]:
+    def allocate(self) -> tuple[torch.Tensor | None, tuple[int, int, int]]:
         """Memory on the current device, to hold until the launch is queued, and the kernel's three arguments."""
         floats, flags = self
+        if not flags:
+            return None, (0, 0, 0)
         memory = card.allocate((floats + 2 * flags,), (1,), torch.float32)
         address = memory.data_ptr()
         return memory, (address, address + 4 * floats, RAISED)

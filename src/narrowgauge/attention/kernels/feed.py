@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...device import warp_memory
+from ...device.overlap import admit_next_kernel
 from ...device.ptx import unhoisted
 from ...device.views import axis, cell
 from ...runtime.compat import barrier
@@ -34,7 +35,7 @@ def step_positions(segment: Segment, step: gl.tensor, S: gl.constexpr) -> gl.ten
 @gluon.jit
 def first_pages(tables: Tables, batch: Batch, segment: Segment, S: gl.constexpr) -> gl.tuple:
     pages: gl.tuple = ()
-    for stage in gl.static_range(S.stages):
+    for stage in gl.static_range(S.primed):
         pages += (find_pages(tables, batch, segment.request, step_positions(segment, segment.first + stage, S), S),)
     return pages
 
@@ -51,11 +52,22 @@ def arrived_pages(cache: Cache, pages: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def report_bad_pages(feed: Feed, pages: gl.tuple, positions: gl.tensor, S: gl.constexpr) -> None:
+    report_lost(positions, (positions < feed.segment.request.length) & ~is_held(feed.cache, pages), S)
+
+
+@gluon.jit
+def admit_near_end(feed: Feed, step: gl.tensor, lead: gl.tensor, S: gl.constexpr) -> None:
+    if step + lead >= feed.segment.run_end:
+        admit_next_kernel(S.overlap)
+
+
+@gluon.jit
 def fill_stage(feed: Feed, pages: gl.tuple, step: gl.tensor, stage: gl.tensor, S: gl.constexpr) -> None:
     cache, tables, _, segment, head, depth = feed
     positions = step_positions(segment, step, S)
     copy_step(cache, pages, positions, head, stage, S)
-    report_lost(positions, (positions < segment.request.length) & ~is_held(cache, pages), S)
+    report_bad_pages(feed, pages, positions, S)
     if S.relayed:
         relay_pages(tables, segment.request, positions + depth * S.step, stage, S)
 

@@ -8,8 +8,6 @@ from triton.experimental.gluon import language as gl
 
 from ...device.merge import shift
 from ...device.ptx import log2, reciprocal
-from ...device.registers import cut
-from . import warp_products, warpgroup_products
 from .arguments import Batch, Inputs
 from .sight import Sight, hide
 from .stages import read_scales
@@ -32,21 +30,12 @@ def _tanh(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _exponentiate(logits: gl.tensor, top: gl.tensor, mass: gl.tensor) -> gl.tuple:
-    """The weights, and the mass with them."""
-    weights = gl.exp2(logits - shift(top))
-    added = gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 16, 16, weights.shape[2]]), 1)
-    return weights, mass + gl.convert_layout(added, mass.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def absorb_step(
-    state: gl.tuple, logits: gl.tensor, inputs: Inputs, batch: Batch, sight: Sight, start: gl.tensor, stage: gl.tensor,
-    CACHE: gl.constexpr, S: gl.constexpr,
+def softmax_step(
+    top: gl.tensor, mass: gl.tensor, logits: gl.tensor, inputs: Inputs, batch: Batch, sight: Sight, start: gl.tensor,
+    stage: gl.tensor, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    top, mass, sums = state
-    MMA: gl.constexpr = sums.type.layout
-    DTYPE: gl.constexpr = gl.float16 if S.itemsize == 1 else CACHE
+    """For the step from `start`: the new top and mass, the weights of V's codes, and the factor for the old sums."""
+    MMA: gl.constexpr = logits.type.layout
     if S.token_scales[0]:
         logits *= read_scales(stage, 0, MMA, S)
     if len(inputs.cap):
@@ -58,15 +47,7 @@ def absorb_step(
         scales = read_scales(stage, 1, MMA, S)
         ranked += gl.minimum(gl.maximum(log2(gl.abs(scales)), -80.0), 120.0)
     new_top = gl.maximum(top, gl.max(ranked, 1)[:, None, :])
-    decay = gl.exp2(top - shift(new_top))
-    if S.wgmma:
-        mass, started, slices = mass * decay, warpgroup_products.start_sums(sums * decay, S), cut(logits, 2, 1)
-        for index in gl.static_range(2):  # the first half is weighed while the second is exponentiated
-            weights, mass = _exponentiate(gl.convert_layout(slices[index], MMA, assert_trivial=True), new_top, mass)
-            started = warpgroup_products.weigh(weights.to(DTYPE), started, stage, index, S)
-        return new_top, mass, warpgroup_products.await_product(started, S)
-    else:
-        weights, mass = _exponentiate(logits, new_top, mass * decay)
-        if S.token_scales[1]:
-            weights *= scales
-        return new_top, mass, warp_products.weigh(weights.to(DTYPE), sums * decay, stage, CACHE, S)
+    decay, weights = gl.exp2(top - shift(new_top)), gl.exp2(logits - shift(new_top))
+    added = gl.sum(weights.reshape([S.warps, S.tokens // 16, 16, S.columns]), 1)
+    mass = mass * decay + gl.convert_layout(added, mass.type.layout, assert_trivial=True)
+    return new_top, mass, weights * scales if S.token_scales[1] else weights, decay

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from ...device import warp_memory
 from ...device.arguments import View
-from ...device.ptx import execute, pinned, shared_base
+from ...device.ptx import pinned, shared_base
 from ...device.views import axis, axis_beside, moved, prefetch_bytes
 from ...runtime.compat import barrier
 from .addressing import is_held, within_page
@@ -52,31 +52,45 @@ def _token_start(view: View, page: gl.tensor, within: gl.tensor, head: gl.tensor
 
 
 @gluon.jit
-def _spread(cache: Cache, pages: gl.tuple, positions: gl.tensor, head: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    """Where K and V start for each token that a lane helps to copy, and whether that is held."""
+def _spread(starts: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """From the lane that found each token to those that copy it."""
     TOGETHER: gl.constexpr = 32 // S.token_lanes
-    within = within_page(positions, S)
-    keys = gl.where(is_held(cache, pages), _token_start(cache.k, pages[0], within, head, S).to(gl.int64), -1)
-    values = _token_start(cache.v, pages[1], within, head, S).to(gl.int64)
-    finder = axis_beside(positions, 1, S.warp_tokens // TOGETHER) * TOGETHER + threads(S)[1] // S.token_lanes
-    TEXT: gl.constexpr = (
+    finder = axis_beside(starts, 1, S.warp_tokens // TOGETHER) * TOGETHER + threads(S)[1] // S.token_lanes
+    return gl.inline_asm_elementwise(
         "{ .reg .b32 a, b; mov.b64 {a, b}, $1;"
-        "shfl.sync.idx.b32 a, a, $2, 31, -1; shfl.sync.idx.b32 b, b, $2, 31, -1; mov.b64 $0, {a, b}; }"
-    )
-    keys = gl.inline_asm_elementwise(TEXT, "=l,l,r", [keys, finder], gl.int64, False, 1)
-    values = gl.inline_asm_elementwise(TEXT, "=l,l,r", [values, finder], gl.int64, False, 1)
-    return keys.to(cache.k.start.dtype), values.to(cache.k.start.dtype), (keys >> 32).to(gl.int32) >= 0
+        "shfl.sync.idx.b32 a, a, $2, 31, -1; shfl.sync.idx.b32 b, b, $2, 31, -1; mov.b64 $0, {a, b}; }",
+        "=l,l,r", [starts.to(gl.int64), finder], gl.int64, False, 1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _spread_held(starts: gl.tensor, held: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """The same, and whether each is held, which travels as the address's sign."""
+    spread = _spread(gl.where(held, starts.to(gl.int64), -1), S)
+    return spread, (spread >> 32).to(gl.int32) >= 0
+
+
+@gluon.jit
+def _targets(stage: gl.tensor, held: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Of a lane's first vector of K, for each token that it helps to copy."""
+    warp, lane = threads(S)
+    start, own = stage_start(stage, warp // S.team_warps, S), warp % S.team_warps * S.warp_tokens
+    later = axis_beside(held, 1, held.shape[1]) * (32 // S.token_lanes)  # the swizzle repeats after eight tokens
+    near = pinned(swizzled(start, own + later % 8 + lane // S.token_lanes, lane % S.token_lanes, S))
+    return near + (later & -8) * 16 * S.token_lanes
 
 
 @gluon.jit
 def _copy_heads(pool: View, starts: gl.tensor, held: gl.tensor, targets: gl.tensor, S: gl.constexpr) -> None:
     WIDTH: gl.constexpr = 16 // S.itemsize
     BITS: gl.constexpr = gl.int8 if S.itemsize == 1 else gl.int16
-    channel = threads(S)[1] % S.token_lanes * WIDTH
+    starts, channel = starts.to(pool.start.dtype), threads(S)[1] % S.token_lanes * WIDTH
     for first in gl.static_range(0, S.vectors, S.token_lanes):
         real = held if (first + S.token_lanes) * WIDTH <= S.dim else held & (first * WIDTH + channel < S.dim)
         if S.aligned:
-            warp_memory.copy(targets + 16 * first * S.tokens, starts + channel + first * WIDTH, real, True, 16, True)
+            warp_memory.copy(
+                targets + 16 * first * S.tokens, starts + channel + first * WIDTH, real, True, 16, not S.lab & 64
+            )
         else:
             for element in range(WIDTH):
                 sources = starts + (channel + first * WIDTH + element).to(gl.int64) * pool.strides[3]
@@ -85,22 +99,30 @@ def _copy_heads(pool: View, starts: gl.tensor, held: gl.tensor, targets: gl.tens
 
 
 @gluon.jit
+def copy_side(
+    cache: Cache, pages: gl.tuple, positions: gl.tensor, head: gl.tensor, stage: gl.tensor, SIDE: gl.constexpr,
+    S: gl.constexpr,
+) -> None:  # fmt: skip
+    """K or V alone, without scales."""
+    starts = _token_start(cache[SIDE], pages[SIDE], within_page(positions, S), head, S)
+    starts, held = _spread_held(starts, is_held(cache, pages), S)
+    _copy_heads(cache[SIDE], starts, held, _targets(stage, held, S) + SIDE * S.side_bytes, S)
+
+
+@gluon.jit
 def copy_step(
     cache: Cache, pages: gl.tuple, positions: gl.tensor, head: gl.tensor, stage: gl.tensor, S: gl.constexpr
 ) -> None:
-    TOGETHER: gl.constexpr = 32 // S.token_lanes
+    within = within_page(positions, S)
+    keys, held = _spread_held(_token_start(cache.k, pages[0], within, head, S), is_held(cache, pages), S)
+    values, targets = _spread(_token_start(cache.v, pages[1], within, head, S), S), _targets(stage, held, S)
+    _copy_heads(cache.k, keys, held, targets, S)
+    _copy_heads(cache.v, values, held, targets + S.side_bytes, S)
     warp, lane = threads(S)
     start, own = stage_start(stage, warp // S.team_warps, S), warp % S.team_warps * S.warp_tokens
-    keys, values, held = _spread(cache, pages, positions, head, S)
-    later = axis_beside(positions, 1, held.shape[1]) * TOGETHER  # the swizzle repeats after eight tokens
-    near = pinned(swizzled(start, own + later % 8 + lane // S.token_lanes, lane % S.token_lanes, S))
-    _copy_heads(cache.k, keys, held, near + (later & -8) * 16 * S.token_lanes, S)
-    _copy_heads(cache.v, values, held, near + (later & -8) * 16 * S.token_lanes + S.side_bytes, S)
     for side in gl.static_range(2):
         if S.token_scales[side]:
-            source = _token_start(
-                cache.v_scale if side else cache.k_scale, pages[side], within_page(positions, S), head, S
-            )
+            source = _token_start(cache.v_scale if side else cache.k_scale, pages[side], within, head, S)
             target = start + 2 * S.side_bytes + 4 * (side * S.tokens + own + lane)
             warp_memory.copy(target, source, is_held(cache, pages), lane < S.warp_tokens, 4)
 
@@ -124,14 +146,6 @@ def await_stage(depth: gl.tensor, S: gl.constexpr) -> None:
     if depth < S.stages:
         warp_memory.wait(S.stages - 2)
     meet_team(S)
-
-
-@gluon.jit
-def await_ring() -> None:
-    """For wgmma, which needs a fence after the copies."""
-    warp_memory.wait(0)
-    execute("fence.proxy.async.shared::cta;")
-    barrier()
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ and out, which only renames registers.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 
 @gluon.constexpr_function
@@ -33,36 +33,29 @@ def _as_state(matrix: gl.tensor, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _tiles(DTYPE: gl.constexpr, S: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Each stage's K and V, and then the queries. As Gluon's only live buffer this starts shared memory, as they do."""
+def declare_tiles(DTYPE: gl.constexpr, S: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Each stage's K and V, and then the queries. As Gluon's largest buffer this starts shared memory, as they do."""
     return gl.allocate_shared_memory(DTYPE, [2 * S.stages + 1, S.tokens, S.padded], gl.NVMMASharedLayout(128, 16, 2))
 
 
 @gluon.jit
-def start_scores(stage: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.base_value:
+def start_scores(tiles: gl.shared_memory_descriptor, stage: gl.tensor, S: gl.constexpr) -> gl.base_value:
     """Queries stay in shared memory: ptxas overwrites a register operand even if a loop's next round needs it."""
-    tiles = _tiles(DTYPE, S)
     queries, keys = tiles.index(2 * S.stages).slice(0, S.rows), tiles.index(2 * stage)
     unused = gl.zeros([S.rows, S.tokens], gl.float32, _mma(S.warps, S.tokens))
     return warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def await_product(started: gl.base_value, S: gl.constexpr) -> gl.tensor:
-    return _as_state(warpgroup_mma_wait(0, (started,)), S)
-
-
-@gluon.jit
-def start_sums(sums: gl.tensor, S: gl.constexpr) -> gl.base_value:
-    return warpgroup_mma_init(_as_matrix(sums, _mma(S.warps, S.padded)))
-
-
-@gluon.jit
-def weigh(
-    weights: gl.tensor, started: gl.base_value, stage: gl.tensor, SLICE: gl.constexpr, S: gl.constexpr
+def start_sums(
+    tiles: gl.shared_memory_descriptor, weights: gl.tensor, sums: gl.tensor, stage: gl.tensor, S: gl.constexpr
 ) -> gl.base_value:
-    TOKENS: gl.constexpr = weights.shape[1]
-    operand = _as_matrix(weights, gl.DotOperandLayout(0, _mma(S.warps, S.padded), 2))
-    return warpgroup_mma(
-        operand, _tiles(weights.dtype, S).index(2 * stage + 1).slice(SLICE * TOKENS, TOKENS), started, is_async=True
-    )
+    MMA: gl.constexpr = _mma(S.warps, S.padded)
+    operand = _as_matrix(weights, gl.DotOperandLayout(0, MMA, 2))
+    return warpgroup_mma(operand, tiles.index(2 * stage + 1), _as_matrix(sums, MMA), is_async=True)
+
+
+@gluon.jit
+def await_product(started: gl.base_value, LATER: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """With so many that were started LATER still running."""
+    return _as_state(warpgroup_mma_wait(LATER, (started,)), S)

@@ -1,0 +1,44 @@
+"""TMA by address, which Gluon's own form does not allow: into any part of a buffer, and with any barrier.
+
+A kernel takes its `runtime.binding.ByteMap`s as its first arguments. Boxes are 128 bytes wide, and arrive swizzled.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def _find_text(kernel: str, index: int) -> str:
+    return f"{{ .reg .b64 a; mov.b64 a, {kernel}_param_{5 * index}; cvta.param.u64 $0, a; }}"  # each is five parameters
+
+
+@gluon.jit
+def find_map(KERNEL: gl.constexpr, INDEX: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(_find_text(KERNEL, INDEX), "=l", [], gl.int64, True, 1)
+
+
+@gluon.jit
+def prefetch_map(byte_map: gl.tensor) -> None:
+    gl.inline_asm_elementwise("prefetch.tensormap [$1];", "=r,l", [byte_map], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _load_text(rank: int) -> str:
+    corner = ", ".join(f"${4 + rank - axis}" for axis in range(rank))
+    return (
+        "{ .reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $4, 0, p;"
+        f"@p cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        f"[$1], [$2, {{{corner}}}], [$3]; }}"
+    )
+
+
+@gluon.constexpr_function
+def _constraints(rank: int) -> str:
+    return "=r,r,l,r,r" + ",r" * rank
+
+
+@gluon.jit
+def load_box(target: gl.tensor, byte_map: gl.tensor, corner: gl.tuple, barrier: gl.tensor, active: gl.tensor) -> None:
+    """Once for each warp. Past the tensor's edge come zeros, but slowly."""
+    operands = (target, byte_map, barrier, gl.to_tensor(active).to(gl.int32)) + corner
+    gl.inline_asm_elementwise(_load_text(len(corner)), _constraints(len(corner)), operands, gl.int32, False, 1)

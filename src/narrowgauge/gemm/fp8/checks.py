@@ -1,0 +1,99 @@
+"""The argument checks of `matmul` and `grouped_matmul`, which their PyTorch forms share."""
+
+from collections.abc import Sequence
+from operator import index
+
+import torch
+
+from ...formats.fp8_tensor import FP8Tensor
+from ...formats.int_format import FLOATS
+
+Optional = torch.Tensor | None
+Splits = torch.Tensor | Sequence[int]
+MOST_GROUPS = 1 << 16
+
+
+def check_kinds(a: object, b: object, out: object) -> None:
+    """What must hold before the arguments can be described at all. This runs on every call."""
+    if not isinstance(a, FP8Tensor) or not isinstance(b, FP8Tensor):
+        name, value = ("b", b) if isinstance(a, FP8Tensor) else ("a", a)
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be an FP8Tensor (see quantize_fp8)")
+    if out is not None and not isinstance(out, torch.Tensor):
+        raise TypeError(f"out is a {type(out).__name__}; it must be a tensor or None")
+    if torch.is_grad_enabled() and (
+        a.data.requires_grad
+        or a.scales.requires_grad
+        or b.data.requires_grad
+        or b.scales.requires_grad
+        or (out is not None and out.requires_grad)
+    ):
+        raise ValueError("an argument requires a gradient, and FP8 products have none; detach it, or use linear")
+
+
+def result_dtype(out_dtype: torch.dtype | None, out: Optional) -> torch.dtype:
+    return out_dtype or (torch.bfloat16 if out is None else out.dtype)
+
+
+def _check_product(a: FP8Tensor, b: FP8Tensor, shape: tuple[int, ...], dtype: torch.dtype, out: Optional) -> None:
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}; their last sizes must be the same")
+    if a.device != b.device:
+        raise ValueError(f"a is on {a.device}; it must be on {b.device}, with b")
+    if dtype not in FLOATS:
+        raise ValueError(f"the result's dtype is {dtype!r}; it must be {' or '.join(map(str, FLOATS))}")
+    if out is not None and (tuple(out.shape), out.dtype, out.device) != (shape, dtype, a.device):
+        raise ValueError(
+            f"out is {tuple(out.shape)} of {out.dtype} on {out.device}; it must be {shape} of {dtype} on {a.device}"
+        )
+
+
+def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    return *(b[:-2] if len(a) == 2 else a[:-2]), a[-2], b[-2]
+
+
+def check_matmul(a: FP8Tensor, b: FP8Tensor, dtype: torch.dtype, accumulate: bool, out: Optional) -> None:
+    if max(len(a.shape), len(b.shape)) > 3 or (len(a.shape) == len(b.shape) == 3 and a.shape[0] != b.shape[0]):
+        raise ValueError(
+            f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}; each must be a matrix or a batch of them, "
+            "and two batches must be equally long"
+        )
+    if accumulate not in (False, True) or (accumulate and out is None):
+        raise ValueError(f"accumulate is {accumulate!r}; it must be False, or True with an `out` to add to")
+    _check_product(a, b, matmul_shape(a.shape, b.shape), dtype, out)
+
+
+def check_counts(splits: Splits, a: FP8Tensor, b: FP8Tensor) -> list[int]:
+    """Of splits that are on the host."""
+    try:
+        counts = [index(count) for count in splits]
+    except TypeError:
+        raise TypeError(f"splits is {splits!r}; it must be a list of integers or a tensor of them") from None
+    if len(counts) != b.shape[0] or min(counts, default=0) < 0:
+        raise ValueError(f"splits is {counts}; it must have a count of 0 or more for each of b's {b.shape[0]} groups")
+    if len(a.shape) == 2 and sum(counts) != a.shape[0]:
+        raise ValueError(f"splits sums to {sum(counts)}; it must sum to a's {a.shape[0]} rows")
+    if len(a.shape) == 3 and max(counts, default=0) > a.shape[1]:
+        raise ValueError(f"splits holds {max(counts)}; no count may exceed a's capacity of {a.shape[1]} rows")
+    return counts
+
+
+def check_grouped(
+    a: FP8Tensor, b: FP8Tensor, counts: Optional, dtype: torch.dtype, zero_unused: bool, out: Optional
+) -> None:
+    if len(b.shape) != 3 or b.shape[0] > MOST_GROUPS:
+        raise ValueError(
+            f"b has shape {tuple(b.shape)}; it must be [groups, out, in], with at most {MOST_GROUPS} groups"
+        )
+    groups = b.shape[0]
+    if len(a.shape) > 3 or (len(a.shape) == 3 and a.shape[0] != groups):
+        raise ValueError(f"a has shape {tuple(a.shape)}; it must be [rows, in] or [{groups}, capacity, in]")
+    if zero_unused not in (False, True):
+        raise ValueError(f"zero_unused is {zero_unused!r}; it must be True or False")
+    if counts is not None and (
+        counts.shape != (groups,) or counts.dtype not in (torch.int32, torch.int64) or counts.device != a.device
+    ):
+        raise ValueError(
+            f"splits is {tuple(counts.shape)} of {counts.dtype} on {counts.device}; "
+            f"it must be a list, or ({groups},) of torch.int32 or torch.int64 on {a.device}"
+        )
+    _check_product(a, b, (*a.shape[:-1], b.shape[1]), dtype, out)

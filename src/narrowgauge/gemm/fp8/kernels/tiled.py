@@ -1,0 +1,85 @@
+"""The wgmma kernel for FP8 weights: dense, batched or grouped, with FP8 or 16-bit inputs."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ....device import barriers, stream_sum, warp_memory
+from ....device.arguments import Groups, Target, Work
+from ....device.overlap import await_previous_kernel
+from ....device.registers import cut, join_columns
+from .load import load
+from .multiply import multiply_segment
+from .operands import Operand, target_of_group
+from .results import finish_share, stage_tile, store_tiles
+from .signals import Ticket, free, full, read_ticket
+
+
+@gluon.jit
+def _joined(totals: gl.tuple) -> gl.tensor:
+    return totals[0] if len(totals) == 1 else join_columns(totals)
+
+
+@gluon.jit
+def _collect(totals: gl.tuple, work: Work, ticket: Ticket, scratch: gl.tuple) -> gl.tuple:
+    parts = cut(stream_sum.collect(_joined(totals), work, ticket.tile, scratch), len(totals), 1)
+    collected: gl.tuple = ()
+    for part in gl.static_range(len(totals)):
+        collected += (gl.convert_layout(parts[part], totals[0].type.layout, assert_trivial=True),)
+    return collected
+
+
+@gluon.jit
+def _multiply(
+    memory: gl.shared_memory_descriptor, work: Work, target: Target, group_stride: gl.tensor, scratch: gl.tuple,
+    FINISH: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    await_previous_kernel(True)
+    index, stage, phase = 0, 0, 0
+    barriers.await_phase(full(stage, S), phase)
+    ticket = read_ticket(index, S)
+    if S.single_tile:
+        totals, stage, phase = multiply_segment(memory, ticket.steps, S.tokens, stage, phase, S)
+        finish_share(totals, ticket, target_of_group(target, ticket.group, group_stride), FINISH, S)
+    else:
+        while ticket.steps > 0:
+            tokens = ticket.token_end - ticket.token
+            totals, stage, phase = multiply_segment(memory, ticket.steps, tokens, stage, phase, S)
+            ticket = read_ticket(index, S)  # again, so that it takes no registers in the loop
+            barriers.await_phase(full(S.stages, S), ~index & 1)
+            if S.stream and ticket.first > 0:
+                stream_sum.hand_over(_joined(totals), work, scratch)
+            else:
+                if S.stream:
+                    totals = _collect(totals, work, ticket, scratch)
+                stage_tile(totals, ticket, target_of_group(target, ticket.group, group_stride), FINISH, S)
+            warp_memory.converge()
+            barriers.arrive(free(S.stages, S), True)
+            index += 1
+            barriers.await_phase(full(stage, S), phase)
+            ticket = read_ticket(index, S)
+        barriers.await_phase(full(S.stages, S), ~index & 1)
+        barriers.arrive(free(S.stages, S), True)
+
+
+@gluon.jit
+def tiled_fp8(
+    maps: gl.tuple, x: Operand, w: Operand, groups: Groups, width: gl.tensor, settled: gl.tensor, ahead: gl.tensor,
+    work: Work, target: Target, group_stride: gl.tensor, zeroed: gl.tensor, scratch: gl.tuple, FINISH: gl.constexpr,
+    S: gl.constexpr,
+) -> None:  # fmt: skip
+    """`maps` are x's and the weight's, each followed by the one for its last rows."""
+    # As Gluon's largest buffer this starts shared memory, where the other warps address it directly.
+    memory = gl.allocate_shared_memory(gl.int8, [S.shared_bytes // 1024, 8, 128], gl.NVMMASharedLayout(128, 8, 2))
+    barriers.create(full(0, S), S.stages + 1, 2)
+    barriers.create(free(0, S), S.stages + 1, S.warps)
+    barriers.show_to_tma()
+    gl.warp_specialize(
+        [
+            (_multiply, (memory, work, target, group_stride, scratch, FINISH, S)),
+            (store_tiles, (groups, zeroed, target, group_stride, S)),
+            (load, (w, work, groups, width, settled, ahead, gl.constexpr(1), S)),
+            (load, (x, work, groups, width, settled, ahead, gl.constexpr(0), S)),
+        ],
+        [2, 1, 1],
+        [S.helper_registers, S.helper_registers, S.helper_registers],
+    )

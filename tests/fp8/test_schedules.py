@@ -1,0 +1,116 @@
+"""Each way that the FP8 kernels can cut up a product, at sizes that end off the grid and go round the ring."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from fp8_oracle import E5M2, E8M0, TILES, assert_grouped, assert_matmul, random_fp8
+from linear_oracle import randn
+
+import narrowgauge as ng
+from narrowgauge.gemm import dispatch as linear_dispatch
+from narrowgauge.gemm.fp8 import config, dispatch
+from narrowgauge.gemm.settings import FewRows, Product
+from narrowgauge.runtime import card
+
+pytestmark = pytest.mark.cuda
+BF16 = torch.bfloat16
+FIELDS = ("tokens", "features", "swapped", "warpgroups", "blocks", "cluster", "single_tile", "stream", "residents")
+
+# Few rows: tokens, strips, warps, stages. Tiled: FIELDS. Then rows, height and width.
+SCHEDULES = {
+    "few": ((2, 3, 8, 2), 2, 208, 5000),
+    "few-tiles": ((16, 2, 4, 3), 40, 208, 2003),
+    "cluster": ((16, 64, True, 1, 2, 4, True, False, 2), 13, 208, 9000),
+    "two-parts": ((32, 128, True, 1, 1, 2, True, False, 2), 50, 400, 2700),
+    "swapped": ((16, 128, True, 2, 2, 1, False, False, 2), 70, 8400, 700),
+    "square-cluster": ((128, 128, False, 2, 1, 2, True, False, 1), 130, 208, 2000),
+    "square": ((128, 128, False, 2, 1, 1, False, False, 1), 1100, 2112, 900),
+    "largest": ((256, 128, False, 2, 1, 1, False, False, 1), 1100, 3520, 520),
+    "stream": ((256, 128, False, 2, 1, 1, False, True, 1), 1100, 3520, 4200),
+}
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def forget():
+        for plans in (dispatch._matmul_plans, dispatch._grouped_plans, linear_dispatch._plans):
+            plans.clear()
+
+    def use(name, **changes):
+        settings, *sizes = SCHEDULES[name]
+        if len(settings) > 4 and not card.card(0).hopper:
+            pytest.skip("needs wgmma")
+
+        def choose(problem, shape, gpu):
+            if len(settings) > 4:
+                return config.fitted(problem, gpu, **dict(zip(FIELDS, settings, strict=True)) | changes)
+            weight = Product(shape.height, shape.width, 8, 128, problem.formats.w_slot, False)
+            return replace(FewRows.of(weight, *settings, 1, gpu.overlaps_launches), **changes)
+
+        monkeypatch.setattr(config, "choose", choose)
+        forget()
+        return sizes
+
+    yield use
+    forget()
+
+
+def guarded(*shape, dtype=BF16, margin=8):
+    around = torch.full((*shape[:-2], shape[-2] + 2, shape[-1] + margin), torch.nan, dtype=dtype, device="cuda")
+    return around, around[..., 1:-1, : shape[-1]]
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_dense(force, name):
+    rows, n, k = force(name)
+    a, b = random_fp8(rows, k, device="cuda"), random_fp8(n, k, device="cuda", block=TILES, seed=1)
+    around, out = guarded(rows, n)
+    assert_matmul(ng.matmul(a, b, out=out), a, b)
+    assert around.isnan().sum() == around.numel() - out.numel()
+    assert all(torch.equal(ng.matmul(a, weight), out) for weight in (b, b.prepare(), b.prepare()))
+
+
+@pytest.mark.parametrize("name", ["few-tiles", "cluster", "swapped", "square-cluster", "square"])
+def test_batches_of_other_formats_accumulate_off_the_grid(force, name):
+    rows, n, k = force(name)
+    a = random_fp8(2, rows, k, device="cuda", dtype=E5M2, scales=BF16)
+    b = random_fp8(2, n - 3, k, device="cuda", scales=E8M0, seed=1)
+    around, out = guarded(2, rows, n - 3, dtype=torch.float32, margin=2)
+    before = randn(*out.shape, device="cuda", dtype=torch.float32)
+    assert_matmul(ng.matmul(a, b, accumulate=True, out=out.copy_(before)), a, b, residual=before)
+    assert around.isnan().sum() == around.numel() - out.numel()
+
+
+@pytest.mark.parametrize("masked", [False, True], ids=["packed", "masked"])
+@pytest.mark.parametrize("name", ["few-tiles", "swapped", "square", "largest"])
+def test_groups(force, name, masked):
+    force(name)
+    counts = [0, 70, 1, 0, 300, 128, *[3, 0] * 64, 193, 0]
+    a = random_fp8(*((len(counts), 300) if masked else (sum(counts) + 21,)), 400, device="cuda")
+    b = random_fp8(len(counts), 208, 400, device="cuda", block=TILES, seed=1)
+    around, out = guarded(*a.shape[:-1], 208)
+    assert_grouped(ng.grouped_matmul(a, b, torch.tensor(counts, device="cuda"), out=out), a, b, counts)
+    assert around.isnan().sum() == around.numel() - out.numel()
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "gated"),
+    [
+        *((name, "16bit", name != "cluster") for name in ("few", "few-tiles", "cluster", "two-parts")),
+        ("swapped", "16bit", False),
+        ("swapped", "fp8", False),
+        *((name, "fp8", True) for name in ("two-parts", "square-cluster", "square", "stream")),
+        ("largest", "fp8", False),
+    ],
+)
+def test_epilogues(force, name, inputs, gated):
+    rows, n, k = force(name)
+    n += -n % 128 * (name == "stream")  # the largest tile has no registers for a scale for each row
+    x, w = randn(rows, k, device="cuda"), random_fp8(n, k, device="cuda", block=TILES).prepare()
+    residual = randn(rows, n // 2 if gated else n, device="cuda", seed=2)
+    options = {"bias": randn(n, device="cuda"), "residual": residual, "activation": "silu", "gated": gated}
+    around, out = guarded(*residual.shape)
+    y = ng.linear(x, w, **options, inputs=inputs, out=out)
+    assert_matmul(y, ng.reference.quantize_fp8(x) if inputs == "fp8" else x, w, **options)
+    assert around.isnan().sum() == around.numel() - out.numel()
