@@ -39,14 +39,11 @@ def test_a_weight_is_seen_at_once_whoever_wrote_it(rows):
     """Our own kernels admit the next one early, so they are the writers that an early read would overtake."""
     dense, a = torch.ones(2048, 4096, device="cuda"), constant_fp8(rows, 4096, device="cuda")
     kept = ng.quantize_fp8(dense, block=TILES)
+    writers = ng.FP8Tensor(a.data[:1, :1].expand(16, 1), dense[:16, :1], (1, 128)), constant_fp8(32, 1, device="cuda")
 
     def run():
         results = [ng.matmul(a, ng.quantize_fp8(dense, block=block)) for block in (TILES, (1, None))]
-        ng.matmul(
-            ng.FP8Tensor(a.data[:1, :1].expand(16, 1), dense[:16, :1], (1, 128)),
-            constant_fp8(32, 1, device="cuda"),
-            out=kept.scales,
-        )
+        ng.matmul(*writers, out=kept.scales)
         return *results, ng.matmul(a, kept) / 448
 
     graph, results = captured(run)
@@ -67,6 +64,21 @@ def test_two_streams(rows, n):
             wrong[turn % 2] += (ng.matmul(inputs[turn % 2], b) != 8192 << turn % 2).sum()
     torch.cuda.synchronize()
     assert wrong.tolist() == [0, 0]
+
+
+def test_a_copy_of_a_prepared_weight_is_not_read_early():
+    x, w = randn(16, 1368, device="cuda"), random_fp8(4096, 2736, device="cuda", block=(1, None)).prepare()
+    for part in (w[:, 1368:], w[:, 1:1369]) * 5:
+        assert_matmul(ng.linear(x, part), x, part)
+
+
+@pytest.mark.parametrize(("n", "k"), [(2048, 4096), (4096, 1536), (7168, 1536)])
+def test_spare_blocks_add_no_second_product(n, k):
+    x, w = randn(1, k, device="cuda").fill_(1 / k), constant_fp8(n, k, device="cuda", block=TILES).prepare()
+    total = x.new_zeros(1, n)
+    for _ in range(100):
+        ng.linear(x, w, residual=total, out=total)
+    assert (total == 100).all()
 
 
 def test_experts_past_32_bits():

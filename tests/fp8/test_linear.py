@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 from fp8_oracle import E4M3, E5M2, ROWS, TILES, assert_matmul, random_fp8, same_bits, values_of
 from linear_oracle import assert_product, randn
@@ -152,6 +153,18 @@ def test_a_layer_is_stored_in_a_standard_layout_and_loads_bit_for_bit(device, n,
         assert same_bits(loaded.weight.data, layer.weight.data) and same_bits(loaded.weight.scales, layer.weight.scales)
         assert torch.equal(loaded(x), layer(x))
     assert_matmul(layer(x).detach(), x, layer.weight, layer.bias.detach())
+
+
+def test_tied_layers_can_be_saved():
+    weight = make_layer(256, 128, "cpu").weight
+    layers = torch.nn.Sequential(*map(ng.nn.QuantizedLinear, (weight, weight, weight[:128])))
+    assert same_bits(safetensors.torch.load(safetensors.torch.save(layers.state_dict()))["1.weight"], weight.data)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_layer_can_be_traced():
+    layer, x = make_layer(256, 128, "cpu"), randn(3, 128, device="cpu")
+    assert torch.equal(torch.jit.trace(layer, x)(2 * x), layer(2 * x))
 
 
 def test_a_layer_takes_the_blocks_of_the_checkpoint():

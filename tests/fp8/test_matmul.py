@@ -67,8 +67,7 @@ def test_any_strides(device, rows, n, k, offset, transposed):
 @pytest.mark.parametrize("rows", [1, 40, 128])
 @pytest.mark.parametrize(("n", "k"), [(512, 128), (128, 512)])
 def test_a_batch_of_heads_in_place(device, rows, n, k):
-    by_token = random_fp8(rows, 16, k, device=device)
-    a = ng.FP8Tensor(by_token.data.transpose(0, 1), by_token.scales.transpose(0, 1), ROWS)
+    a = random_fp8(rows, 16, k, device=device).transpose(0, 1)
     b, out = (
         random_fp8(16, n, k, device=device, block=TILES, seed=1),
         torch.empty(rows, 16, n, dtype=BF16, device=device),
@@ -180,6 +179,7 @@ A, B, EXPERTS = _operands((4, 128), (8, 128), (2, 8, 128))
         ((A, B), {"out": torch.ones(8, 4)}, ValueError, r"out is \(8, 4\)"),
         ((A, B), {"out": torch.ones(4, 8), "out_dtype": BF16}, ValueError, "of torch.float32"),
         ((A, B), {"out": torch.ones(4, 8, requires_grad=True)}, ValueError, "requires a gradient"),
+        ((A, B), {"out": torch.ones(8).expand(4, 8)}, ValueError, "must not be expanded"),
         ((A, B, [4]), {}, ValueError, r"must be \[groups, out, in\]"),
         ((A, EXPERTS, [4]), {}, ValueError, "each of b's 2 groups"),
         ((A, EXPERTS, [5, -1]), {}, ValueError, "count of 0 or more"),

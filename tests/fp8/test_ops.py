@@ -6,6 +6,7 @@ from fp8_oracle import TILES, random_fp8
 from linear_oracle import randn
 
 import narrowgauge as ng
+from narrowgauge.gemm.fp8 import dispatch
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +46,31 @@ def test_fp8_tensors_enter_and_leave_a_graph(device):
         assert torch.equal(y, expected) and torch.equal(ng.matmul(a, weights), ng.matmul(a, others))
     with pytest.raises(ValueError, match="splits sums to 3"):
         compiled(a, b, [1, 2])
+
+
+def test_views_are_traced():
+    a, experts = random_fp8(9, 2, 256, device="cpu"), random_fp8(2, 300, 256, device="cpu", block=TILES)
+
+    def run(a):
+        return ng.matmul(a.transpose(0, 1)[1], experts[0, 128:].prepare())
+
+    assert torch.equal(torch.compile(run, fullgraph=True, backend="aot_eager")(a), run(a))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_weight_that_a_graph_writes_is_not_read_early(monkeypatch, backend):
+    a, w = random_fp8(9, 128, device="cpu"), random_fp8(128, 128, device="cpu", block=TILES).prepare()
+    settled, matmul = [], dispatch.matmul
+    monkeypatch.setattr(dispatch, "matmul", lambda a, b, *rest: settled.append(b.settled) or matmul(a, b, *rest))
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def run(a, w, writes):
+        if writes:
+            w.scales.mul_(2)
+        return ng.matmul(a, w)
+
+    assert torch.equal(2 * run(a, w, False), run(a, w, True))
+    assert settled == [True, False]
 
 
 def test_a_compiled_layer_trains(device):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ def test_it_wraps_the_callers_memory():
     [
         1,
         -1,
+        torch.tensor(1),
         (..., slice(128, 300), slice(None)),
         (0, slice(7, 200, 2)),
         (slice(1), slice(5), slice(128, 200)),
@@ -45,6 +47,18 @@ def test_slices_keep_their_values(block, key):
     t = random_fp8(2, 300, 400, device="cpu", block=block)
     part = t[key]
     assert torch.equal(ng.FP8Tensor(part.data, part.scales, part.block).dequantize(), t.dequantize()[key])
+
+
+@pytest.mark.parametrize(("block", "axes"), [(ROWS, (0, 1)), ((1, None), (-2, 0)), (TILES, (1, 2))])
+def test_transposing(block, axes):
+    t = random_fp8(2, 300, 400, device="cpu", block=block)
+    assert torch.equal(t.transpose(*axes).dequantize(), t.dequantize().transpose(*axes))
+
+
+@pytest.mark.parametrize(("block", "axes"), [(ROWS, (1, 2)), (ROWS, (0, 2)), (TILES, (0, 1))])
+def test_blocks_limit_transposing(block, axes):
+    with pytest.raises(ValueError, match="cannot follow that swap"):
+        random_fp8(2, 3, 400, device="cpu", block=block).transpose(*axes)
 
 
 def test_columns_cannot_be_cut_inside_a_block():
@@ -85,6 +99,7 @@ def test_copies_keep_every_bit(device):
     torch.save(w, file)
     for other in (
         copy.deepcopy(w),
+        pickle.loads(pickle.dumps(w)),
         torch.load(io.BytesIO(file.getvalue()), weights_only=False),
         w.to("cpu").to(device),
     ):

@@ -192,6 +192,9 @@ def test_lora_trains_and_its_adapter_reloads(device, tmp_path, weights, quantize
     reloaded = peft.PeftModel.from_pretrained(quantized(tiny_llama().to(device)), tmp_path)
     with torch.no_grad():
         assert torch.equal(reloaded(tokens).logits, model(tokens).logits)
+    plain = quantized(tiny_llama().to(device))
+    plain.load_adapter(tmp_path)
+    assert {parameter.itemsize for name, parameter in plain.named_parameters() if "lora" in name} in ({2}, {4})
     for safe_merge in (False, True):
         with pytest.raises((AttributeError, RuntimeError), match=r"IntWeight|Float8"):
             reloaded.merge_and_unload(safe_merge=safe_merge)

@@ -51,7 +51,8 @@ def find_group(groups: Groups, token_tile: gl.tensor, TOKENS: gl.constexpr, PACK
     """The group, its first token tile, its first row and its count. Past the last tile, the count is 0."""
     if not len(groups.counts):
         each = gl.cdiv(groups.rows, TOKENS)
-        return token_tile // each, token_tile // each * each, gl.to_tensor(0), groups.rows
+        group = token_tile // each
+        return group, group * each, gl.to_tensor(0), gl.where(group < groups.number, groups.rows, 0)
     else:
         group, start, row, count, first = 0, 0, 0, 0, 0
         while (group == first) & (first < groups.number):

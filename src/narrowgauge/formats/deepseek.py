@@ -14,7 +14,8 @@ KEYS = ("weight", "weight_scale_inv", "weight_scale")  # both kinds of scale mul
 def write(weight: FP8Tensor) -> dict[str, torch.Tensor]:
     name = "weight_scale_inv" if weight.block == (BLOCK, BLOCK) else "weight_scale"
     scales = weight.scales.reshape(1) if weight.block == (None, None) else weight.scales
-    return {"weight": weight.data.contiguous(), name: scales.contiguous()}
+    # Copies, because safetensors refuses tensors that share memory, as tied layers' would.
+    return {key: t.clone(memory_format=torch.contiguous_format) for key, t in (("weight", weight.data), (name, scales))}
 
 
 def read(tensors: Mapping[str, torch.Tensor], like: FP8Tensor) -> FP8Tensor:

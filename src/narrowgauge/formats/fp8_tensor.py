@@ -116,7 +116,7 @@ class FP8Tensor:
 
     def prepare(self) -> FP8Tensor:
         """A copy that kernels can start to read while the previous kernel still runs, or this if it is one already."""
-        return self if self.settled else self._copy_to(self.device)
+        return self if torch.compiler.is_compiling() or self.settled else self._copy_to(self.device)
 
     def to(self, device: torch.device | str | int) -> FP8Tensor:
         if isinstance(device, torch.dtype):
@@ -135,9 +135,19 @@ class FP8Tensor:
         data, scales = self._data[(*leading, rows, columns)], self._scales[(*leading, *blocks)]
         return self.unchecked(data, scales, self._block, self.prepared)
 
+    def transpose(self, first: int, second: int) -> FP8Tensor:
+        """A view with two axes swapped. Rows can change places with an earlier axis if each has its own scales."""
+        block = [1] * (len(self.shape) - 2) + list(self._block)
+        block[first], block[second] = block[second], block[first]
+        if any(size != 1 for size in block[:-2]) or block[-1] == 1:
+            raise ValueError(f"the axes are {first} and {second}; blocks of {self._block} cannot follow that swap")
+        data, scales = self._data.transpose(first, second), self._scales.transpose(first, second)
+        return self.unchecked(data, scales, (block[-2], block[-1]), self.prepared)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._data, self._scales, self._block
-        return (FP8Tensor.prepare, (FP8Tensor(*arguments),)) if self.prepared else (FP8Tensor, arguments)
+        """As integers, because pickle cannot read FP8 tensors back."""
+        planes = [(t.view(torch.uint8) if t.itemsize == 1 else t, t.dtype) for t in (self._data, self._scales)]
+        return _restore, (planes, self._block, self.prepared)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -162,17 +172,38 @@ class FP8Tensor:
                 torch.empty_strided(source.shape, steps, dtype=source.dtype, device=device).copy_(source).data
                 for source, steps in zip((self._data, self._scales), strides, strict=True)
             ]  # `.data` counts from 0 again
-        fence(device)
-        return self.unchecked(copies[0], copies[1], self._block, True)
+        return seal(copies[0], copies[1], self._block)
+
+
+def seal(data: torch.Tensor, scales: torch.Tensor, block: Block) -> FP8Tensor:
+    """Prepare new tensors that nothing else refers to."""
+    fence(data.device)
+    for tensor in (data, scales):
+        tensor.untyped_storage().sealed = True  # type: ignore[attr-defined]
+    return FP8Tensor.unchecked(data, scales, block, True)
+
+
+def is_sealed(tensor: torch.Tensor) -> bool:
+    """A compiled graph may put a new buffer in the place of a prepared tensor that it writes to."""
+    return hasattr(tensor.untyped_storage(), "sealed")
+
+
+def _restore(planes: list[tuple[torch.Tensor, torch.dtype]], block: Block, prepared: bool) -> FP8Tensor:
+    data, scales = (tensor.view(dtype) for tensor, dtype in planes)
+    return FP8Tensor(data, scales, block).prepare() if prepared else FP8Tensor(data, scales, block)
+
+
+def _span(part: slice, size: int) -> range:
+    """`slice.indices` in a form that the compiler can trace."""
+    return range(size)[part]
 
 
 def _starts_a_block(part: slice, size: int) -> bool:
-    start, _, step = part.indices(size)
-    return start % BLOCK == 0 and step == 1
+    return part == slice(None) or (_span(part, size).start % BLOCK == 0 and part.step in (None, 1))
 
 
 def _blocks(part: slice, block: int | None, size: int) -> slice:
-    if block != BLOCK:
+    if block != BLOCK or part == slice(None):
         return part if block else slice(None)
-    start, stop, _ = part.indices(size)
-    return slice(start // BLOCK, -(-max(stop, start) // BLOCK))
+    span = _span(part, size)
+    return slice(span.start // BLOCK, -(-max(span.stop, span.start) // BLOCK))

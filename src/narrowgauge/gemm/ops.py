@@ -20,7 +20,7 @@ def _stored(weight: Weight) -> tuple[Any, ...]:
     """The arguments of `_weight`. The last starts with the weight's shape."""
     if isinstance(weight, FP8Tensor):
         tensors, traits = flatten(weight)
-        return *tensors, None, None, [*weight.shape, *traits]
+        return *tensors, None, None, [*map(int, weight.shape), *traits]
     bits, group_size, *sizes, small_scales = weight.form
     return *weight.packed, weight.columns, [*sizes, bits, group_size or 0, int(small_scales)]
 

@@ -48,6 +48,11 @@ class QuantizedLinear(torch.nn.Linear):
         weight = config_for(weights, linear.weight.shape).quantize(linear.weight)
         return cls(weight, linear.bias).train(linear.training)
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """PEFT gives adapters this dtype. It would otherwise take the weight's, and round them to FP8."""
+        return torch.float32 if isinstance(self.weight, FP8Tensor) else self.weight.dtype
+
     def forward(self, input: torch.Tensor, **options: Any) -> torch.Tensor:
         """`options` are those of `narrowgauge.linear`, such as `activation` and `residual`."""
         # The public test needs the device's name, which takes longer to fetch than the rest of this method.

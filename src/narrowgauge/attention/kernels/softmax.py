@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...device.merge import shift
-from ...device.ptx import log2, reciprocal
+from ...device.ptx import execute, log2, reciprocal
 from .arguments import Batch, Inputs
 from .sight import Sight, hide
 from .stages import read_scales
@@ -30,12 +30,40 @@ def _tanh(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _fused_exponents(logits: gl.tensor, gain: gl.tensor, highest: gl.tensor, top: gl.tensor) -> gl.tensor:
+    """logits * gain - top, in one instruction each.
+
+    A huge top is further from the exact product than a weight has range. Then only the logits that equal it count, and
+    a power of two, whose products are exact, finds them as well.
+    """
+    huge = (highest * gain == top) & (gl.abs(shift(top)) > 2.0**24)
+    power = (gain.to(gl.int32, bitcast=True) & 0x7F800000).to(gl.float32, bitcast=True)
+    return gl.fma(logits, gl.where(huge, power, gain), -gl.where(huge, highest * power, shift(top)))
+
+
+@gluon.jit
+def _by_sixteens(values: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Reducing this along its second axis makes several short chains of instructions, and not one long one."""
+    return values.reshape([S.warps, S.tokens // 16, 16, S.columns])
+
+
+@gluon.jit
 def softmax_step(
-    top: gl.tensor, mass: gl.tensor, logits: gl.tensor, inputs: Inputs, batch: Batch, sight: Sight, start: gl.tensor,
-    stage: gl.tensor, S: gl.constexpr,
+    top: gl.tensor, mass: gl.tensor, logits: gl.tensor, gain: gl.tensor, inputs: Inputs, batch: Batch, sight: Sight,
+    start: gl.tensor, stage: gl.tensor, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """For the step from `start`: the new top and mass, the weights of V's codes, and the factor for the old sums."""
+    """For the step from `start`: the new top and mass, the weights of V's codes, and the factor for the old sums.
+
+    The logits are still to be multiplied by `gain`, which is left for the exponent where possible.
+    """
     MMA: gl.constexpr = logits.type.layout
+    DEFERS: gl.constexpr = S.lab & 256 and not len(inputs.cap)
+    if DEFERS:
+        if not gain > 2.0**-126:
+            execute("")  # keeps this a branch
+            logits, gain = logits * gain, gl.to_tensor(1.0)
+    else:
+        logits *= gain
     if S.token_scales[0]:
         logits *= read_scales(stage, 0, MMA, S)
     if len(inputs.cap):
@@ -46,8 +74,12 @@ def softmax_step(
     if S.token_scales[1]:  # the weights carry V's scales, and it is those products that must fit in fp16
         scales = read_scales(stage, 1, MMA, S)
         ranked += gl.minimum(gl.maximum(log2(gl.abs(scales)), -80.0), 120.0)
-    new_top = gl.maximum(top, gl.max(ranked, 1)[:, None, :])
-    decay, weights = gl.exp2(top - shift(new_top)), gl.exp2(logits - shift(new_top))
-    added = gl.sum(weights.reshape([S.warps, S.tokens // 16, 16, S.columns]), 1)
+    if S.wgmma:
+        ranked = gl.convert_layout(gl.max(_by_sixteens(ranked, S), 1), MMA, assert_trivial=True)
+    highest = gl.max(ranked, 1)[:, None, :]
+    new_top = gl.maximum(top, highest * gain if DEFERS else highest)
+    exponents = _fused_exponents(logits, gain, highest, new_top) if DEFERS else logits - shift(new_top)
+    decay, weights = gl.exp2(top - shift(new_top)), gl.exp2(exponents)
+    added = gl.sum(_by_sixteens(weights, S), 1)
     mass = mass * decay + gl.convert_layout(added, mass.type.layout, assert_trivial=True)
     return new_top, mass, weights * scales if S.token_scales[1] else weights, decay

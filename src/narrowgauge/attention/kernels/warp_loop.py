@@ -27,8 +27,8 @@ def loop_in_warps(feed: Feed, inputs: Inputs, key_factor: gl.tensor, lead: gl.te
         admit_near_end(feed, step, lead, S)
         await_stage(feed.depth, S)
         pages = later_pages(feed, step + feed.depth, stage, S)
-        logits, start = warp_products.score(queries, stage, CACHE, S) * factors, segment.begin + step * S.step
-        top, mass, weights, decay = softmax_step(top, mass, logits, inputs, feed.batch, sight, start, stage, S)
+        logits, start = warp_products.score(queries, stage, CACHE, S), segment.begin + step * S.step
+        top, mass, weights, decay = softmax_step(top, mass, logits, factors, inputs, feed.batch, sight, start, stage, S)
         sums = warp_products.weigh(weights.to(DTYPE), sums * decay, stage, CACHE, S)
         if step + feed.depth < segment.last:
             meet_team(S)

@@ -16,7 +16,7 @@ from .arguments import Inputs
 from .feed import Feed, admit_near_end, report_bad_pages, step_positions
 from .sight import Sight, read_sight
 from .softmax import empty_state, softmax_step
-from .stages import copy_side, step_tokens, threads
+from .stages import copy_side
 
 
 @gluon.jit
@@ -30,9 +30,10 @@ def _free(stage: gl.tensor, SIDE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _advance(stage: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    wraps = stage == S.stages - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+def _await_side(stage: gl.tensor, phase: gl.tensor, SIDE: gl.constexpr, S: gl.constexpr) -> None:
+    barriers.await_phase(_full(stage, SIDE, S), phase)
+    if not S.lab & 4:
+        barriers.show_to_tma()
 
 
 @gluon.jit
@@ -41,46 +42,20 @@ def _load(feed: Feed, lead: gl.tensor, S: gl.constexpr) -> None:
     pages = find_pages(tables, batch, segment.request, step_positions(segment, segment.first + primed, S), S)
     for slot in range(2 * primed):
         barriers.arrive_after_copies(_full(0, 0, S) + 8 * slot, False)
-    stage, phase = _advance(primed - 1, 1, S)
+    stage, phase = barriers.advance(primed - 1, 1, S.stages)
     for step in range(segment.first + primed, segment.last):
         positions = step_positions(segment, step, S)
         later = find_pages(tables, batch, segment.request, positions + S.step, S)
         report_bad_pages(feed, pages, positions, S)
         for side in gl.static_range(2):
             barriers.await_phase(_free(stage, side, S), phase)
-            if S.lab & 128:
-                warp, lane = threads(S)
-                token = step_tokens(S)
-                go = (lane < S.warp_tokens) & (lane % 16 < 2)
-                target = (
-                    shared_base()
-                    + stage * S.stage_bytes
-                    + side * S.side_bytes
-                    + (token & -16) * 128
-                    + lane % 2 * (128 * S.tokens)
-                )
-                gl.inline_asm_elementwise(
-                    "{ .reg .pred p; setp.ne.b32 p, $1, 0; @!p mbarrier.arrive.shared.b64 _, [$2]; @p mbarrier.arrive.expect_tx.shared.b64 _, [$2], 2048;"
-                    "@p cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$3], [$4, {$5, $6}], [$2]; }",
-                    "=r,r,r,r,l,r,r",
-                    [
-                        go.to(gl.int32),
-                        _full(stage, side, S),
-                        target,
-                        cache[side].start.to(gl.int64) - 1024,
-                        head * 128 + lane % 2 * 64,
-                        gl.maximum(pages[side], 0) * 16,
-                    ],
-                    gl.int32,
-                    False,
-                    1,
-                )
-            else:
-                if not S.lab & 16:
-                    copy_side(cache, pages, positions, head, stage, side, S)
-                barriers.arrive_after_copies(_full(stage, side, S), S.aligned)
-        stage, phase = _advance(stage, phase, S)
+            if not S.lab & 16:
+                copy_side(cache, pages, positions, head, stage, side, S)
+            barriers.arrive_after_copies(_full(stage, side, S), S.aligned)
+        stage, phase = barriers.advance(stage, phase, S.stages)
         pages = later
+    barriers.await_phase(_free(stage, 0, S), phase)
+    barriers.arrive_after_copies(_full(stage, 0, S), False)  # for the keys that the last step awaits in vain
 
 
 @gluon.jit
@@ -113,73 +88,23 @@ def _multiply(
     if S.warps == 8 and S.lab & 1:
         execute("{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.ge.u32 p, t, 128; @p bar.arrive 8, 256; }")
     stage, phase = 0, 0
-    if S.lab & 32:
-        for index in range(gl.maximum(segment.last - segment.first, 1)):
-            for side in gl.static_range(2):
-                barriers.await_phase(_full(stage, side, S), phase)
-                barriers.arrive(_free(stage, side, S), True)
-            stage, phase = _advance(stage, phase, S)
-        sums = products.await_product(
-            products.start_sums(
-                tiles,
-                gl.zeros([S.warps, S.tokens, S.columns], tiles.dtype, products.state_layout(S.warps)),
-                sums,
-                stage,
-                S,
-            ),
-            0,
-            S,
-        )
-    elif S.lab & 2:
-        for index in range(gl.maximum(segment.last - segment.first, 1)):
-            step = segment.first + index
-            admit_near_end(feed, step, lead, S)
-            barriers.await_phase(_full(stage, 0, S), phase)
-            if not S.lab & 4:
-                execute("fence.proxy.async.shared::cta;")
-            _await_turn(S)
-            scores = products.start_scores(tiles, stage, S)
-            _pass_turn(S)
-            logits = products.await_product(scores, 0, S) * scale
-            barriers.arrive(_free(stage, 0, S), True)
-            start = segment.begin + step * S.step
-            top, mass, exponentials, decay = softmax_step(top, mass, logits, inputs, feed.batch, sight, start, stage, S)
-            barriers.await_phase(_full(stage, 1, S), phase)
-            if not S.lab & 4:
-                execute("fence.proxy.async.shared::cta;")
-            sums = products.await_product(
-                products.start_sums(tiles, exponentials.to(tiles.dtype), sums * decay, stage, S), 0, S
-            )
-            barriers.arrive(_free(stage, 1, S), True)
-            stage, phase = _advance(stage, phase, S)
-    else:
-        # The first step weighs its own values by zero, which spares a second copy of the loop's code.
-        weights = gl.zeros([S.warps, S.tokens, S.columns], tiles.dtype, products.state_layout(S.warps))
-        before, phase_before = 0, 0
-        for index in range(gl.maximum(segment.last - segment.first, 1)):  # a path around it makes ptxas serialise wgmma
-            step = segment.first + index
-            admit_near_end(feed, step, lead, S)
-            barriers.await_phase(_full(stage, 0, S), phase)
-            barriers.await_phase(_full(before, 1, S), phase_before)
-            if not S.lab & 4:
-                execute("fence.proxy.async.shared::cta;")
-            _await_turn(S)
-            scores = products.start_scores(tiles, stage, S)
-            weighing = products.start_sums(tiles, weights, sums, before, S)
-            _pass_turn(S)
-            logits = products.await_product(scores, 1, S) * scale
-            barriers.arrive(_free(stage, 0, S), True)
-            start = segment.begin + step * S.step
-            top, mass, exponentials, decay = softmax_step(top, mass, logits, inputs, feed.batch, sight, start, stage, S)
-            if S.lab & 8:
-                barriers.await_phase(_full(before, 1, S), phase_before)
-            sums = products.await_product(weighing, 0, S) * decay
-            barriers.arrive(_free(before, 1, S), index > 0)
-            weights, before, phase_before = exponentials.to(tiles.dtype), stage, phase
-            stage, phase = _advance(stage, phase, S)
-        barriers.await_phase(_full(before, 1, S), phase_before)
-        execute("fence.proxy.async.shared::cta;")
-        sums = products.await_product(products.start_sums(tiles, weights, sums, before, S), 0, S)
+    # The first stage is there, and each later one is awaited while a product runs.
+    barriers.show_to_tma()
+    for index in range(gl.maximum(segment.last - segment.first, 1)):  # a path around it makes ptxas serialise wgmma
+        step = segment.first + index
+        admit_near_end(feed, step, lead, S)
+        _await_turn(S)
+        scores = products.start_scores(tiles, stage, S)
+        _pass_turn(S)
+        _await_side(stage, phase, 1, S)
+        logits, start = products.await_product(scores, 0, S), segment.begin + step * S.step
+        barriers.arrive(_free(stage, 0, S), True)
+        top, mass, weights, decay = softmax_step(top, mass, logits, scale, inputs, feed.batch, sight, start, stage, S)
+        weighed, used = products.start_sums(tiles, weights.to(tiles.dtype), sums * decay, stage, S), stage
+        stage, phase = barriers.advance(stage, phase, S.stages)
+        _await_side(stage, phase, 0, S)
+        sums = products.await_product(weighed, 0, S)
+        barriers.arrive(_free(used, 1, S), True)
     if S.warps == 8 and S.lab & 1:
         execute("{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, 128; @p bar.sync 8, 256; }")
     return top, mass, sums

@@ -45,6 +45,12 @@ def _check_product(a: FP8Tensor, b: FP8Tensor, shape: tuple[int, ...], dtype: to
         raise ValueError(
             f"out is {tuple(out.shape)} of {out.dtype} on {out.device}; it must be {shape} of {dtype} on {a.device}"
         )
+    if (
+        out is not None
+        and out.numel()
+        and any(size > 1 and not step for size, step in zip(shape, out.stride(), strict=True))
+    ):
+        raise ValueError(f"out has strides {out.stride()}; it must not be expanded, as each result needs a place")
 
 
 def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

@@ -55,10 +55,6 @@ def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
     )
 
 
-def prefetched_columns(settings: FewRows | Tiled, shape: Shape, settled: bool, card: Card) -> int:
-    return LAB.get("ahead", 0)
-
-
 def _token_tiles(tokens: int, problem: Problem, shape: Shape) -> int:
     """At most."""
     if problem.formats.packed:

@@ -9,7 +9,7 @@ from ...device.upload import upload
 from ...formats.fp8_format import dense_strides
 from ...formats.fp8_tensor import FP8Tensor
 from ...runtime import card as cards
-from ...runtime.strides import clobbers, dense_size, live_strides, starts_aligned
+from ...runtime.strides import clobbers, dense_size, starts_aligned
 from ..epilogue import Epilogue
 from . import launches
 from .launches import Side, Sink, Tensors
@@ -51,9 +51,8 @@ class Product(cards.OnDevice):
             else Side(self._fit("x", a, True), None, (1, None))
         )
         w = Side(self._fit("w", b.data, True), b.scales, b.block)
+        settled = b.settled and not w.codes.is_meta  # a copy was written just before the launch
         result = None if out is None else _matrices(out, flat)
-        if result is not None and len(result) > 1 and not live_strides(result)[0]:
-            result = None
         self._in_place = result is not None
         if result is None:
             result = self._fit("out", torch.empty(shape, dtype=dtype, device="meta"), False)
@@ -61,7 +60,7 @@ class Product(cards.OnDevice):
         bias = None if bias is None else self._fit("bias", bias, False)
         residual = None if residual is None else self._fit("residual", residual, False)
         sink, packed = Sink(result, bias, residual, bias_rows, epilogue, zero_unused), len(a.shape) == 2
-        self._bound, zeroes = launches.bind(self._device, x, w, b.settled, counts, packed, sink)
+        self._bound, zeroes = launches.bind(self._device, x, w, settled, counts, packed, sink)
         self._clears = zero_unused and not zeroes
 
     def _fit(self, name: str, tensor: torch.Tensor, codes: bool) -> torch.Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ...formats.fp8_tensor import FP8Tensor
+from ...formats.fp8_tensor import FP8Tensor, is_sealed
 from ...runtime.plans import Plan, Plans, kinds
 from ..epilogue import Epilogue
 from . import checks, reference
@@ -64,7 +64,8 @@ def grouped_matmul(
 
 def unflatten(tensors: Sequence[torch.Tensor], traits: Sequence[int]) -> FP8Tensor:
     """The reverse of `flatten`."""
-    return FP8Tensor.unchecked(tensors[0], tensors[1], (traits[0] or None, traits[1] or None), bool(traits[2]))
+    prepared = bool(traits[2]) and all(map(is_sealed, tensors))
+    return FP8Tensor.unchecked(tensors[0], tensors[1], (traits[0] or None, traits[1] or None), prepared)
 
 
 def flatten(tensor: FP8Tensor) -> tuple[list[torch.Tensor], list[int]]:

@@ -123,8 +123,7 @@ def bind(
         halves=2 if problem.gated or isinstance(settings, FewRows) else 1,
     )
     groups = Groups(view("counts", counts), integer(shape.groups), integer(rows))
-    ahead = config.prefetched_columns(settings, shape, settled, card)
-    operands: tuple[Any, ...] = _operand("x", x), _operand("w", w), groups, *map(integer, (width, int(settled), ahead))
+    operands: tuple[Any, ...] = _operand("x", x), _operand("w", w), groups, integer(width), integer(int(settled))
     target = (
         _target(out, bias, residual, height, finish.halves, aligned),
         _wide(live_strides(out)[0], 8 if aligned else 1),

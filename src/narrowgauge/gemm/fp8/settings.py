@@ -116,8 +116,8 @@ class Tiled(Problem):
 
     @property
     def boxes(self) -> tuple[int, int]:
-        """Rows that TMA loads at once."""
-        return min(self.tokens, 64), min(self.width, 64)
+        """Rows that TMA loads at once. A group may end anywhere, so its tokens come a part at a time."""
+        return min(self.tokens, 128) if self.counted else self.tokens, self.width
 
     @property
     def block_bytes(self) -> tuple[int, int]:

@@ -8,8 +8,7 @@ import torch
 
 from ...formats import fp8_format
 from ...formats.fp8_format import BLOCK, Block
-from ...formats.fp8_tensor import FP8Tensor
-from ...runtime.fence import fence
+from ...formats.fp8_tensor import FP8Tensor, seal
 from ...runtime.plans import Plan, Plans, kinds
 from ...runtime.tracing import needs_dispatcher
 from . import reference
@@ -34,8 +33,7 @@ def _plan(x: torch.Tensor, block: Any, dtype: torch.dtype, power_of_two: bool) -
     def prepare(x: torch.Tensor) -> FP8Tensor:
         with torch.inference_mode(False):
             data, scales = codes(x)
-        fence(x.device)
-        return FP8Tensor.unchecked(data, scales, block, True)
+        return seal(data, scales, block)
 
     return prepare if block == WEIGHT_BLOCK else lambda x: FP8Tensor.unchecked(*codes(x), block)  # type: ignore[call-arg]
 
@@ -83,4 +81,4 @@ def quantize_fp8(
         return _run(x, block, dtype, power_of_two)
     checked = reference.check(x, block, dtype, power_of_two)
     data, scales = _op(x.detach(), *checked, dtype, bool(power_of_two))
-    return FP8Tensor.unchecked(data, scales, checked, checked == WEIGHT_BLOCK)
+    return FP8Tensor.unchecked(data, scales, checked)

@@ -24,19 +24,20 @@ class Settings:
     rows: int  # these two are a tile's
     columns: int
     warps: int
+    vector: int  # neighbouring values in a thread
+    registers: int | None
     scale_rows: int  # of a tile, which share a scale
     sweeps: bool  # whether a block of the grid takes whole rows, a tile at a time
     aligned: bool
     largest: float
     power_of_two: bool
     overlap: bool
-    registers = None
     shared_bytes = 0
 
 
 def _tile(rows: int, columns: int, block: Block, card: cards.Card) -> tuple[int, int, int]:
     """Rows, columns and warps. A thread has 32 or 64 values in flight, unless that leaves most of the card idle."""
-    if LAB:
+    if "tile" in LAB:
         return LAB["tile"]
     if block == (BLOCK, BLOCK):
         return BLOCK, BLOCK, 8
@@ -79,6 +80,8 @@ class Quantize(cards.OnDevice):
             height,
             width,
             warps,
+            LAB.get("vector", 16),
+            LAB.get("registers"),
             scale_rows,
             sweeps,
             aligned,

@@ -9,10 +9,10 @@ from ...device.views import cell
 
 
 @gluon.constexpr_function
-def _layout(columns: int, warps: int) -> gl.BlockedLayout:
-    lanes = min(columns // 8, 32)
-    across = min(columns // (8 * lanes), warps)
-    return gl.BlockedLayout([1, 8], [32 // lanes, lanes], [warps // across, across], [1, 0])
+def _layout(columns: int, vector: int, warps: int) -> gl.BlockedLayout:
+    lanes = min(columns // vector, 32)
+    across = min(columns // (vector * lanes), warps)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps // across, across], [1, 0])
 
 
 @gluon.jit
@@ -20,21 +20,40 @@ def _load(
     x: View, matrix: gl.tensor, rows: gl.tensor, columns: gl.tensor, size: gl.tuple, S: gl.constexpr
 ) -> gl.tensor:
     pointers = cell(x, (matrix, rows)) + columns if S.aligned else cell(x, (matrix, rows, columns))
-    return gl.load(pointers, (rows < size[0]) & (columns < size[1]), 0).to(gl.float32)
+    return gl.load(pointers, (rows < size[0]) & (columns < size[1]), 0)
+
+
+@gluon.constexpr_function
+def _larger_text(dtype: gl.dtype) -> str:
+    kind = {"fp32": "f32", "fp16": "f16x2", "bf16": "bf16x2"}[dtype.name]
+    return f"max.NaN.xorsign.abs.{kind} $0, $1, $2;"
 
 
 @gluon.jit
-def _magnitude_bits(values: gl.tensor) -> gl.tensor:
-    """As integers, whose maximum keeps a NaN."""
-    return values.to(gl.int32, bitcast=True) & 0x7FFFFFFF
+def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """In magnitude, with any sign. A NaN counts as the largest."""
+    PACK: gl.constexpr = 32 // a.dtype.primitive_bitwidth
+    return gl.inline_asm_elementwise(_larger_text(a.dtype), "=r,r,r", [a, b], a.dtype, True, PACK)
 
 
 @gluon.jit
-def scale_for(largest_bits: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    scale = gl.maximum(gl.div_rn(largest_bits.to(gl.float32, bitcast=True), S.largest), 2.0**-126)
+def _folded(values: gl.tensor, VECTOR: gl.constexpr) -> gl.tensor:
+    """Each thread's neighbours down to two in fp32. Widening them all would double the registers that they wait in."""
+    if VECTOR == 2:
+        return values.to(gl.float32)
+    else:
+        ROWS: gl.constexpr = values.shape[0]
+        COLUMNS: gl.constexpr = values.shape[1]
+        first, second = gl.split(values.reshape([ROWS, COLUMNS // VECTOR, 2, VECTOR // 2]).permute(0, 1, 3, 2))
+        return _folded(_larger(first, second).reshape([ROWS, COLUMNS // 2]), VECTOR // 2)
+
+
+@gluon.jit
+def scale_for(largest: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    scale = gl.maximum(gl.div_rn(largest, S.largest), 2.0**-126)
     if S.power_of_two:
         scale = (scale.to(gl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(gl.float32, bitcast=True)
-    return gl.where(largest_bits < 0x7F800000, scale, float("nan"))
+    return gl.where(largest < float("inf"), scale, float("nan"))
 
 
 @gluon.jit
@@ -46,6 +65,7 @@ def _fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
 @gluon.jit
 def divide(values: gl.tensor, scale: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """Correctly rounded, by a Newton step from a shared reciprocal. Small blocks move up, away from underflow."""
+    values = values.to(gl.float32)
     if S.power_of_two:
         return values * gl.div_rn(1.0, scale)
     else:
@@ -61,7 +81,7 @@ def quantize(
     x: View, data: View, scales: View, largest: View, size: gl.tuple, shifts: gl.tuple, S: gl.constexpr
 ) -> None:  # fmt: skip
     """`shifts` lead from a row and a column to their block. Blocks' `largest` magnitudes may be given."""
-    LAYOUT: gl.constexpr = _layout(S.columns, S.warps)
+    LAYOUT: gl.constexpr = _layout(S.columns, S.vector, S.warps)
     DTYPE: gl.constexpr = data.start.dtype.element_ty
     admit_next_kernel(S.overlap)
     across, down = 1 if S.sweeps else gl.cdiv(size[1], S.columns), gl.cdiv(size[0], S.rows)
@@ -72,14 +92,16 @@ def quantize(
     await_previous_kernel(S.overlap)
     values = _load(x, matrix, rows, columns, size, S)
     if len(largest):
-        bits = _magnitude_bits(gl.load(cell(largest, place), row < size[0], 0))
+        scale = scale_for(gl.load(cell(largest, place), row < size[0], 0), S)
     else:
-        magnitudes = _magnitude_bits(values)
+        folded = _folded(values, S.vector)
         if S.sweeps:
             for offset in range(S.columns, size[1], S.columns):
-                magnitudes = gl.maximum(magnitudes, _magnitude_bits(_load(x, matrix, rows, columns + offset, size, S)))
-        bits = gl.zeros_like(row) + (gl.max(magnitudes) if S.scale_rows > 1 else gl.max(magnitudes, 1))
-    scale = scale_for(bits, S)
+                folded = _larger(folded, _folded(_load(x, matrix, rows, columns + offset, size, S), S.vector))
+        if S.scale_rows > 1:
+            scale = gl.full_like(row, 1, dtype=gl.float32) * scale_for(gl.abs(gl.reduce(folded, None, _larger)), S)
+        else:
+            scale = gl.convert_layout(scale_for(gl.abs(gl.reduce(folded, 1, _larger)), S), row.type.layout)
     starts = (row == place[1] << shifts[0]) & (first == place[2] << shifts[1])
     gl.store(cell(scales, place), scale, starts & (row < size[0]))
     pointers = cell(data, (matrix, rows)) + columns

@@ -42,7 +42,10 @@ def _copy_weights(weight: gl.tuple, step: gl.tensor, stage: gl.tensor, F: gl.con
         warp_memory.copy_part(target, cell(w.codes, (group, rows)) + column, width - column, real)
     for first in gl.static_range(0, 16 * S.strips, 32):
         rows, real = _weight_rows(weight, first + lane)
-        slots, pointers = start + S.scales_offset + (first + lane) * F.w_slot, scale_pointers(w, group, rows, block)
+        slots, pointers = (
+            start + S.scales_offset + (first + lane) * F.w_slot,
+            scale_pointers(w, group, rows >> w.shift, block),
+        )
         copy_scales(slots, pointers, real & (128 * block < width), first + lane < 16 * S.strips)
 
 
@@ -59,7 +62,10 @@ def _copy_inputs(inputs: gl.tuple, step: gl.tensor, stage: gl.tensor, F: gl.cons
         target = start + row * BYTES + (byte ^ _twist(row))
         warp_memory.copy_part(target, source + column, F.x_bytes * width - column, token + row < token_end)
     if len(x.scales):
-        slots, pointers = start + 128 * S.tokens + lane * F.x_slot, scale_pointers(x, group, token + lane, block)
+        slots, pointers = (
+            start + 128 * S.tokens + lane * F.x_slot,
+            scale_pointers(x, group, token + lane >> x.shift, block),
+        )
         copy_scales(slots, pointers, 128 * block < width, token + lane < token_end)
 
 
@@ -99,11 +105,11 @@ def _multiply(
 
 @gluon.jit
 def few_rows_fp8(
-    x: Operand, w: Operand, groups: Groups, width: gl.tensor, settled: gl.tensor, ahead: gl.tensor,
+    x: Operand, w: Operand, groups: Groups, width: gl.tensor, settled: gl.tensor,
     admit_step: gl.tensor, target: Target, group_stride: gl.tensor, F: gl.constexpr, FINISH: gl.constexpr,
     S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A `settled` weight may be read early. Of any, `ahead` columns beyond those are prefetched."""
+    """A `settled` weight may be read early. Of any other, what first fills the ring is prefetched."""
     admit_next_kernel(S.overlap and S.early)
     await_previous_kernel(S.overlap and len(groups.counts) > 0)
     weight_tiles = gl.cdiv(w.height, 16 * S.strips)
@@ -112,14 +118,12 @@ def few_rows_fp8(
     if count > 0:
         token = first_row + (token_tile - first_tile) * S.tokens
         token_end, weight = gl.minimum(token + S.tokens, first_row + count), (w, group, first, width)
-        if S.overlap:
+        if S.overlap and settled == 0:
             warp, lane = threads(32, S)
             rows, real = _weight_rows(weight, lane * S.warps + warp)
-            begin = settled * (S.stages * S.warps * S.run)
             real &= lane * S.warps + warp < 16 * S.strips
-            prefetch_rows(w, group, rows, real, begin, gl.minimum(begin + ahead, width))
-            if settled == 0:
-                await_previous_kernel(True)
+            prefetch_rows(w, group, rows, real, 0, gl.minimum(S.stages * S.warps * S.run, width))
+            await_previous_kernel(True)
         multiply_tile(
             (x, group, token, token_end, width), weight, width, (token, token_end, first), admit_step,
             target_of_group(target, group, group_stride), _copy_inputs, _copy_weights, _multiply, 1.0, F, FINISH, S,

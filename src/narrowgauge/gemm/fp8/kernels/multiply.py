@@ -88,28 +88,6 @@ def _fma(product: gl.tensor, scales: gl.tensor, total: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _multiply_part(
-    total: gl.tensor, memory: gl.shared_memory_descriptor, stage: gl.tensor, PART: gl.constexpr, S: gl.constexpr
-) -> gl.tensor:
-    MMA: gl.constexpr = total.type.layout
-    started: gl.tuple = ()
-    scales: gl.tuple = ()
-    for block in gl.static_range(S.blocks):
-        started += (_start_product(memory, stage * S.blocks + block, PART, gl.zeros_like(total), False, S),)
-    for block in gl.static_range(S.blocks):
-        scale = _read_scales(stage * S.blocks + block, PART, 1, MMA, S)
-        if S.formats.x_scales is not None:
-            scale *= _read_scales(stage * S.blocks + block, PART, 0, MMA, S)
-        scales += (scale,)
-    products = warpgroup_mma_wait(0, started)
-    if PART == S.parts - 1:
-        barriers.arrive(free(stage, S), True)
-    for block in gl.static_range(S.blocks):
-        total = _fma(products[block] if S.blocks > 1 else products, scales[block], total)
-    return total
-
-
-@gluon.jit
 def _add_products(totals: gl.tuple, products: gl.tuple, scales: gl.tuple, PART: gl.constexpr) -> gl.tuple:
     total = totals[PART]
     for block in gl.static_range(len(products)):
@@ -158,9 +136,7 @@ def multiply_segment(
 ) -> gl.tuple:  # fmt: skip
     """Each part's totals, [left, right], and the next stage and phase."""
     own = tokens - _first_row()
-    if S.lab & 1:
-        totals, stage, phase = old_segment(memory, steps, tokens, stage, phase, S)
-    elif not S.skips or own > (S.parts - 1) * S.left:
+    if not S.skips or own > (S.parts - 1) * S.left:
         totals, stage, phase = _multiply_parts(memory, steps, stage, phase, S.parts, S)
     elif S.parts > 1 and own > 0:
         totals, stage, phase = _multiply_parts(memory, steps, stage, phase, 1, S)
@@ -176,27 +152,3 @@ def _first_row() -> gl.tensor:
         "{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 7; shfl.sync.idx.b32 t, t, 0, 31, -1; shl.b32 $0, t, 6; }",
         "=r", [], gl.int32, False, 1,
     )  # fmt: skip
-
-
-@gluon.jit
-def old_segment(
-    memory: gl.shared_memory_descriptor, steps: gl.tensor, tokens: gl.tensor, stage: gl.tensor, phase: gl.tensor,
-    S: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """Each part's totals, [left, right], and the next stage and phase."""
-    totals = (gl.zeros([S.left, S.right], gl.float32, _mma(S.warps, S.right, S.formats.x_bytes)),) * S.parts
-    own = tokens - _first_row()
-    for _ in range(steps):
-        updated: gl.tuple = ()
-        for part in gl.static_range(S.parts):
-            # Waiting again is free, and its branch keeps ptxas from hoisting a wgmma over the FMAs before it.
-            barriers.await_phase(full(stage, S), phase)
-            total = totals[part]
-            if not S.skips or own > part * S.left:
-                total = _multiply_part(total, memory, stage, part, S)
-            elif part == S.parts - 1:
-                barriers.arrive(free(stage, S), True)
-            updated += (total,)
-        totals = updated
-        stage, phase = barriers.advance(stage, phase, S.stages)
-    return totals, stage, phase

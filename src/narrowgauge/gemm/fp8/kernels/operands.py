@@ -19,8 +19,9 @@ class Operand(NamedTuple):
 
 @gluon.jit
 def scale_pointers(operand: Operand, group: gl.tensor, rows: gl.tensor, blocks: gl.tensor) -> gl.tensor:
+    """For `rows` of the scales."""
     start = moved(cell(operand.scales, (group,)), blocks, operand.scales.strides[2])
-    return moved(start, rows >> operand.shift, operand.scales.strides[1])
+    return moved(start, rows, operand.scales.strides[1])
 
 
 @gluon.jit

@@ -63,7 +63,7 @@ def _multiply(
 
 @gluon.jit
 def tiled_fp8(
-    maps: gl.tuple, x: Operand, w: Operand, groups: Groups, width: gl.tensor, settled: gl.tensor, ahead: gl.tensor,
+    maps: gl.tuple, x: Operand, w: Operand, groups: Groups, width: gl.tensor, settled: gl.tensor,
     work: Work, target: Target, group_stride: gl.tensor, zeroed: gl.tensor, scratch: gl.tuple, FINISH: gl.constexpr,
     S: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -77,8 +77,8 @@ def tiled_fp8(
         [
             (_multiply, (memory, work, target, group_stride, scratch, FINISH, S)),
             (store_tiles, (groups, zeroed, target, group_stride, S)),
-            (load, (w, work, groups, width, settled, ahead, gl.constexpr(1), S)),
-            (load, (x, work, groups, width, settled, ahead, gl.constexpr(0), S)),
+            (load, (w, work, groups, width, settled, gl.constexpr(1), S)),
+            (load, (x, work, groups, width, settled, gl.constexpr(0), S)),
         ],
         [2, 1, 1],
         [S.helper_registers, S.helper_registers, S.helper_registers],
