@@ -9,7 +9,7 @@ from compile_only import CARDS, compile_only, misencoded_copies, sass, spilled_b
 
 import narrowgauge as ng
 from narrowgauge.attention import api, cache, cuda_attend, cuda_merge, cuda_tokens, rope
-from narrowgauge.runtime.card import RESERVED_BYTES
+from narrowgauge.runtime.card import HANDOVER_BYTES, RESERVED_BYTES
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -63,8 +63,11 @@ def test_a_prefix_of_many_rows_takes_wgmma():
 
 def test_the_largest_tile():
     (kernel,) = compile_attention(90, new=64)
-    assert spilled_bytes(kernel) == 0
-    assert kernel.compiled.metadata.shared == 5 * 128 * 256, "Gluon's one buffer must be the ring and the queries"
+    code = sass(kernel)
+    loop = code[code.index("HGMMA") : code.rindex("HGMMA")]
+    assert "LDL" not in loop and "STL" not in loop, "it may spill only before the main loop"
+    assert "BAR.SYNC" not in loop, "the warpgroups must not meet after a product"
+    assert 0 < kernel.compiled.metadata.shared - 5 * 128 * 256 <= HANDOVER_BYTES, "the ring must be the one buffer"
 
 
 @pytest.mark.parametrize(

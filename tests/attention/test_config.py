@@ -38,7 +38,8 @@ def test_any_shape_gets_workable_settings(card, dim, cache, style, tables, queri
     pace = config.pace(chosen, heads, tokens, card)
     assert pace.blocks >= pace.runs * heads >= 1
     if chosen.wgmma:
-        assert (chosen.teams, chosen.stages, pace.depth) == (1, 2, 1) and chosen.rows <= chosen.tokens
+        assert (chosen.teams, chosen.stages, pace.depth) == (1, 2, 1 + chosen.copies_apart)
+        assert chosen.rows <= chosen.tokens
     else:
         assert max(chosen.stages - 1, 2) <= pace.depth <= chosen.stages
     assert pace.runs == 1 or 4 * pace.blocks * chosen.slot_floats <= 16 << 20

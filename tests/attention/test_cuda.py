@@ -89,6 +89,44 @@ def test_work_that_is_split_over_many_blocks(settings):
         assert all(map(same_bits, problem.call(), first))
 
 
+# On Hopper each of these takes one of the wgmma loops. The lengths end in a ring's first, second and later rounds.
+TILES = {"64-queries": {"new": 16}, "128-queries": {"new": 64}}
+RINGS = (64, 128, 129, 256, 300, 385, 1000, 0, 70, 2000)
+
+
+@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scale": -0.1},
+        {"scale": 0.0},
+        {"softcap": 2.0, "dim": 80, "page_size": 7, "addressing": "pair"},
+        {"dim": 64, "dtype": torch.float16, "mask": torch.bool, "addressing": "contiguous"},
+    ],
+    ids=["negative-scale", "zero-scale", "capped-80", "tree-64"],
+)
+def test_many_queries_take_every_option(tile, settings):
+    check("cuda", lengths=RINGS, **TILES[tile], **settings)
+
+
+@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize("scale", [3e3, 1e6, 1e9, 1e30])
+def test_a_huge_logit_takes_all_the_weight(tile, scale):
+    problem = Problem("cuda", lengths=(700,) * 10, scale=scale, **TILES[tile])
+    problem.q.fill_(1.375)
+    problem.cache.k.fill_(1.125)
+    chosen = problem.cache.page_table[:, 20].long()
+    problem.cache.k[chosen, 3], problem.cache.v[chosen, 3] = 1.25, 7
+    assert (problem.call()[0] == 7).all()
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_a_late_bad_page_spoils_only_its_row(tile):
+    problem = Problem("cuda", lengths=(4000,) * 10, **TILES[tile])
+    problem.cache.page_table[3, 200] = -5
+    assert problem.call()[0].isnan().flatten(1).any(1).tolist() == [row == 3 for row in range(10)]
+
+
 @pytest.mark.parametrize("rows", [1, 1024], ids=["split", "whole"])
 def test_long_sums_of_fp8_values_are_exact(rows):
     out, lse = ng.attention(*uniform(rows, 131072, 1.125, dtype=FP8), return_lse=True)

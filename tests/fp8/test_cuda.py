@@ -114,7 +114,7 @@ def test_new_row_counts_and_splits_compile_nothing():
         ng.linear(x, b[0])
         ng.grouped_matmul(ng.quantize_fp8(x), b, torch.randint(rows, (8,), device="cuda"))
 
-    for rows in (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 8192):
+    for rows in (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 8192):
         run(rows)
     compiled = binding._compile.cache_info().misses
     for rows in (*range(1, 301), 7001):

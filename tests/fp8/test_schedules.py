@@ -1,7 +1,5 @@
 """Each way that the FP8 kernels can cut up a product, at sizes that end off the grid and go round the ring."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from fp8_oracle import E5M2, E8M0, TILES, assert_grouped, assert_matmul, random_fp8
@@ -15,19 +13,28 @@ from narrowgauge.runtime import card
 
 pytestmark = pytest.mark.cuda
 BF16 = torch.bfloat16
-FIELDS = ("tokens", "features", "swapped", "warpgroups", "blocks", "cluster", "single_tile", "stream", "residents")
 
-# Few rows: tokens, strips, warps, stages. Tiled: FIELDS. Then rows, height and width.
+
+def tiled(tokens, features, swapped, warpgroups, **more):
+    return {"tokens": tokens, "features": features, "swapped": swapped, "warpgroups": warpgroups, **more}
+
+
+# For few rows the settings are tokens, strips, warps and stages. Then come the rows, the height and the width.
 SCHEDULES = {
     "few": ((2, 3, 8, 2), 2, 208, 5000),
     "few-tiles": ((16, 2, 4, 3), 40, 208, 2003),
-    "cluster": ((16, 64, True, 1, 2, 4, True, False, 2), 13, 208, 9000),
-    "two-parts": ((32, 128, True, 1, 1, 2, True, False, 2), 50, 400, 2700),
-    "swapped": ((16, 128, True, 2, 2, 1, False, False, 2), 70, 8400, 700),
-    "square-cluster": ((128, 128, False, 2, 1, 2, True, False, 1), 130, 208, 2000),
-    "square": ((128, 128, False, 2, 1, 1, False, False, 1), 1100, 2112, 900),
-    "largest": ((256, 128, False, 2, 1, 1, False, False, 1), 1100, 3520, 520),
-    "stream": ((256, 128, False, 2, 1, 1, False, True, 1), 1100, 3520, 4200),
+    "cluster": (tiled(16, 64, True, 1, blocks=2, cluster=8, residents=2), 13, 208, 9000),
+    "four-residents": (tiled(16, 128, True, 1, cluster=1, residents=4), 20, 400, 500),
+    "two-parts": (tiled(32, 128, True, 1, residents=2), 50, 400, 2700),
+    "swapped": (tiled(16, 64, True, 1, blocks=2, residents=2), 70, 8400, 700),
+    "swapped-square": (tiled(128, 128, True, 2), 300, 8400, 700),
+    "narrow": (tiled(128, 64, False, 2, blocks=2), 700, 2112, 900),
+    "narrow-cluster": (tiled(128, 64, False, 2, blocks=2, cluster=4), 100, 256, 2200),
+    "square-cluster": (tiled(128, 128, False, 2, cluster=2), 130, 208, 2000),
+    "square": (tiled(128, 128, False, 2), 1100, 2112, 900),
+    "largest": (tiled(256, 128, False, 2), 1100, 3520, 520),
+    "stream": (tiled(256, 128, False, 2, stream=True), 1100, 3520, 4200),
+    "stream-last-wave": (tiled(128, 128, False, 2, stream=True), 700, 3520, 2000),
 }
 
 
@@ -37,16 +44,16 @@ def force(monkeypatch):
         for plans in (dispatch._matmul_plans, dispatch._grouped_plans, linear_dispatch._plans):
             plans.clear()
 
-    def use(name, **changes):
+    def use(name):
         settings, *sizes = SCHEDULES[name]
-        if len(settings) > 4 and not card.card(0).hopper:
+        if isinstance(settings, dict) and not card.card(0).hopper:
             pytest.skip("needs wgmma")
 
         def choose(problem, shape, gpu):
-            if len(settings) > 4:
-                return config.fitted(problem, gpu, **dict(zip(FIELDS, settings, strict=True)) | changes)
+            if isinstance(settings, dict):
+                return config.fitted(problem, gpu, **settings)
             weight = Product(shape.height, shape.width, 8, 128, problem.formats.w_slot, False)
-            return replace(FewRows.of(weight, *settings, 1, gpu.overlaps_launches), **changes)
+            return FewRows.of(weight, *settings, 1, gpu.overlaps_launches)
 
         monkeypatch.setattr(config, "choose", choose)
         forget()
@@ -97,16 +104,17 @@ def test_groups(force, name, masked):
 @pytest.mark.parametrize(
     ("name", "inputs", "gated"),
     [
-        *((name, "16bit", name != "cluster") for name in ("few", "few-tiles", "cluster", "two-parts")),
-        ("swapped", "16bit", False),
+        *((name, "16bit", True) for name in ("few", "few-tiles", "cluster", "two-parts")),
+        *((name, "16bit", False) for name in ("swapped", "swapped-square")),
         ("swapped", "fp8", False),
-        *((name, "fp8", True) for name in ("two-parts", "square-cluster", "square", "stream")),
+        *((name, "fp8", True) for name in ("two-parts", "four-residents", "square-cluster", "square", "stream")),
+        *((name, "fp8", True) for name in ("narrow", "narrow-cluster")),
         ("largest", "fp8", False),
     ],
 )
 def test_epilogues(force, name, inputs, gated):
     rows, n, k = force(name)
-    n += -n % 128 * (name == "stream")  # the largest tile has no registers for a scale for each row
+    n += -n % 128 * (name in ("stream", "narrow"))  # those have no registers for a scale for each row
     x, w = randn(rows, k, device="cuda"), random_fp8(n, k, device="cuda", block=TILES).prepare()
     residual = randn(rows, n // 2 if gated else n, device="cuda", seed=2)
     options = {"bias": randn(n, device="cuda"), "residual": residual, "activation": "silu", "gated": gated}

@@ -9,7 +9,6 @@ from .settings import Attend, Merge, Problem
 
 SMALL_BATCH = 64  # units, which a warp reads at once
 SHORT_BYTES = 320_000  # for each processor: about 13 us of reading
-LAB = {"lab": 1, "depth": 2, "stages": 3}
 
 
 class Pace(NamedTuple):
@@ -33,21 +32,22 @@ def choose(problem: Problem, queries: int, units: int, heads: int, windowed: boo
     # A warp copies 8 KiB in a step. With mma.sync, more than 64 tokens' logits would not fit in its registers.
     warp_tokens = min(4096 // (problem.padded * problem.itemsize), 32)
     settings = Attend(
-        **asdict(replace(problem, relayed=0) if wgmma else problem),
+        **asdict(problem),
         teams=max(4 // team_warps, 1),
         team_warps=team_warps,
         columns=columns,
         rows=rows,
         tokens=min(max(warp_tokens * team_warps, 16), 128 if wgmma else 64),
-        stages=LAB["stages"],
+        stages=2 if wgmma else 3,
         residents=2 if team_warps < 8 else 1,
         chunk=SMALL_BATCH if units <= SMALL_BATCH else 256,
         # Where a prefix starts under a window depends on lengths that are not read again.
         speculates=problem.overlap and units <= SMALL_BATCH and not (problem.follows or (problem.prefix and windowed)),
         idle_steps=1,
         wgmma=wgmma,
-        lab=LAB["lab"] * wgmma,
     )
+    if wgmma and settings.residents == 1:  # those warps have time to wait for their pages
+        settings = replace(settings, copies_apart=True, relayed=0)
     while settings.shared_bytes > card.shared_bytes // settings.residents - RESERVED_BYTES:
         settings = _smaller(settings)
     return settings
@@ -72,7 +72,9 @@ def pace(settings: Attend, heads: int, most_tokens: int, card: Card) -> Pace:
     """
     short = most_tokens * heads * 2 * settings.dim * settings.itemsize <= SHORT_BYTES * card.processors
     blocks = card.processors * (1 if short else settings.residents)
-    depth = LAB["depth"] if settings.wgmma else settings.stages if blocks == card.processors else 2
+    depth = settings.stages if blocks == card.processors else 2
+    if settings.wgmma and not settings.copies_apart:
+        depth = 1
     return Pace(max(blocks, heads), max(blocks // heads, 1), depth, lead=4, early=1)
 
 

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ..runtime.card import REGISTERS
+from ..runtime.card import HANDOVER_BYTES, REGISTERS
 from ..runtime.sizes import ceil_div, next_power_of_two
-
-HANDOVER_BYTES = 768  # that Gluon may take to pass arguments to the loading warps
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,8 @@ class Attend(Problem):
     speculates: bool  # which needs all units in one chunk
     idle_steps: int
     wgmma: bool
-    lab: int = 0
+    copies_apart: bool = False  # whether a further warpgroup makes the copies
+    copier_registers = 56
 
     @property
     def warps(self) -> int:
@@ -64,21 +63,12 @@ class Attend(Problem):
 
     @property
     def registers(self) -> int:
-        return min(REGISTERS // (32 * (self.warps + 4 * self.wgmma) * self.residents) // 8 * 8, 255)
+        return 168 if self.copies_apart else min(REGISTERS // (32 * self.warps * self.residents), 255)
 
     @property
-    def loaders(self) -> "Attend":
-        """How the warpgroup that copies for wgmma sees the ring."""
+    def copiers(self) -> "Attend":
+        """How that further warpgroup sees the ring."""
         return replace(self, team_warps=4)
-
-    @property
-    def loader_registers(self) -> int:
-        return 56
-
-    @property
-    def primed(self) -> int:
-        """The stages that may fill before the main loop."""
-        return 2 if self.wgmma else self.stages
 
     @property
     def step(self) -> int:
@@ -167,7 +157,7 @@ class Attend(Problem):
 
     @property
     def relay_offset(self) -> int:
-        if self.wgmma:
+        if self.copies_apart:
             return self._queries_end + HANDOVER_BYTES
         return max(self._queries_end, self.children_offset + self.room * self.held_rows * self.part_bytes)
 
@@ -177,7 +167,7 @@ class Attend(Problem):
 
     @property
     def reports_offset(self) -> int:
-        return self.barriers_offset + 32 * self.stages * self.wgmma
+        return self.barriers_offset + 32 * self.stages * self.copies_apart
 
     @property
     def shared_bytes(self) -> int:

@@ -23,8 +23,8 @@ def create(first: gl.tensor, COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Non
 
 
 @gluon.jit
-def show_to_tma() -> None:
-    """New barriers, which the block must still meet before using."""
+def fence_proxies() -> None:
+    """Show TMA and wgmma what was written to shared memory in any other way, new barriers included."""
     execute("fence.proxy.async.shared::cta;")
 
 

@@ -17,7 +17,7 @@ from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.registers import cut, join_columns
 from ..device.ring import advance, await_stage, claim, first_cursor, make_ring, release
 from ..device.schedule import count_segments, place, segment
-from ..runtime.compat import tma_load
+from ..runtime.compat import await_products, tma_load
 
 
 @gluon.jit
@@ -120,22 +120,22 @@ def _multiply_segment(
                 first = hopper.warpgroup_mma(a, b.slice(0, FIRST).permute((1, 0)), first, is_async=True)
                 a = gl.convert_layout(a, gl.DotOperandLayout(0, _mma(S.strips, REST), 2), assert_trivial=True)
                 rest = hopper.warpgroup_mma(a, b.slice(FIRST, REST).permute((1, 0)), rest, is_async=True)
-                both = hopper.warpgroup_mma_wait(2 * LAG, (first, rest))
+                both = await_products(2 * LAG, (first, rest))
                 first, rest = hopper.warpgroup_mma_init(both[0]), hopper.warpgroup_mma_init(both[1])
             else:
                 first = hopper.warpgroup_mma(a, b.permute((1, 0)), first, is_async=True)
-                first = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(LAG, (first,)))
+                first = hopper.warpgroup_mma_init(await_products(LAG, (first,)))
             if run == 0:  # the previous step's products are done
                 release(ring, cursor, LAG * S.teams, step >= LAG)
         cursor = advance(ring, cursor, S.teams)
     if NARROW:
-        done = hopper.warpgroup_mma_wait(0, (first, rest))
+        done = await_products(0, (first, rest))
         parts = cut(_amplify(done[0], inputs.dtype), FIRST // REST, 1)
         last = gl.convert_layout(_amplify(done[1], inputs.dtype), parts[0].type.layout, assert_trivial=True)
         whole = join_columns(parts + (last,) + (gl.zeros_like(last),) * (FIRST // REST - 1))
         sums = gl.convert_layout(whole, _mma(S.strips, S.tokens), assert_trivial=True)
     else:
-        sums = _amplify(hopper.warpgroup_mma_wait(0, (first,)), inputs.dtype)
+        sums = _amplify(await_products(0, (first,)), inputs.dtype)
     if LAG:
         release(ring, cursor, S.teams, True)
     return sums, cursor

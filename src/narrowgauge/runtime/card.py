@@ -8,6 +8,7 @@ import torch
 
 REGISTERS = 65536  # per processor
 RESERVED_BYTES = 1024  # of shared memory, which the driver takes from each block
+HANDOVER_BYTES = 768  # more, which Gluon may take to pass arguments to specialised warps
 
 
 class Card(NamedTuple):

@@ -75,10 +75,10 @@ def attend(
             pages_now = first_pages(tables, batch, segment, S)
         fetched = fetch_queries(inputs, batch, segment, head, 0, S)
         factors = _head_scale(cache.k_scale, head), _head_scale(cache.v_scale, head)
-        for stage in gl.static_range(S.primed):
+        for stage in gl.static_range(S.stages):
             if stage < gl.minimum(first_unwritten(segment, S) - segment.first, grid.depth):
                 fill_stage(feed, pages[stage], segment.first + stage, stage, S)
-            if stage < S.primed - 1 or stage < grid.depth:
+            if stage < S.stages - 1 or stage < grid.depth:
                 warp_memory.commit()
         if segment.first + grid.lead >= segment.run_end:
             admit_next_kernel(S.overlap)
@@ -88,7 +88,7 @@ def attend(
             stale, pages_now = differ(row, row_now), arrived_pages(cache, pages_now)
             if S.prefix:
                 stale |= readable_prefix(batch, row.index, segment.end, S) != segment.request.length
-            for stage in gl.static_range(S.primed):
+            for stage in gl.static_range(S.stages):
                 stale |= (pages[stage][0] != pages_now[stage][0]) | (pages[stage][1] != pages_now[stage][1])
             report_stale(turn, stale, S)
         stage_queries(fetched, inputs, batch, segment, head, S)

@@ -35,7 +35,7 @@ def step_positions(segment: Segment, step: gl.tensor, S: gl.constexpr) -> gl.ten
 @gluon.jit
 def first_pages(tables: Tables, batch: Batch, segment: Segment, S: gl.constexpr) -> gl.tuple:
     pages: gl.tuple = ()
-    for stage in gl.static_range(S.primed):
+    for stage in gl.static_range(S.stages):
         pages += (find_pages(tables, batch, segment.request, step_positions(segment, segment.first + stage, S), S),)
     return pages
 

@@ -54,10 +54,10 @@ def softmax_step(
 ) -> gl.tuple:  # fmt: skip
     """For the step from `start`: the new top and mass, the weights of V's codes, and the factor for the old sums.
 
-    The logits are still to be multiplied by `gain`, which is left for the exponent where possible.
+    The logits are still to be multiplied by `gain`, which the loops that are short of time leave for the exponent.
     """
     MMA: gl.constexpr = logits.type.layout
-    DEFERS: gl.constexpr = S.lab & 256 and not len(inputs.cap)
+    DEFERS: gl.constexpr = S.wgmma and not len(inputs.cap)
     if DEFERS:
         if not gain > 2.0**-126:
             execute("")  # keeps this a branch

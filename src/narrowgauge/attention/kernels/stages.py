@@ -88,9 +88,7 @@ def _copy_heads(pool: View, starts: gl.tensor, held: gl.tensor, targets: gl.tens
     for first in gl.static_range(0, S.vectors, S.token_lanes):
         real = held if (first + S.token_lanes) * WIDTH <= S.dim else held & (first * WIDTH + channel < S.dim)
         if S.aligned:
-            warp_memory.copy(
-                targets + 16 * first * S.tokens, starts + channel + first * WIDTH, real, True, 16, not S.lab & 64
-            )
+            warp_memory.copy(targets + 16 * first * S.tokens, starts + channel + first * WIDTH, real, True, 16, True)
         else:
             for element in range(WIDTH):
                 sources = starts + (channel + first * WIDTH + element).to(gl.int64) * pool.strides[3]

@@ -6,7 +6,9 @@ and out, which only renames registers.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from ...runtime.compat import await_products
 
 
 @gluon.constexpr_function
@@ -56,6 +58,5 @@ def start_sums(
 
 
 @gluon.jit
-def await_product(started: gl.base_value, LATER: gl.constexpr, S: gl.constexpr) -> gl.tensor:
-    """With so many that were started LATER still running."""
-    return _as_state(warpgroup_mma_wait(LATER, (started,)), S)
+def await_product(started: gl.base_value, S: gl.constexpr) -> gl.tensor:
+    return _as_state(await_products(0, (started,)), S)

@@ -74,6 +74,10 @@ class Tiled(Problem):
     helper_registers = 40
 
     @property
+    def interleaves(self) -> bool:
+        return not self.lab & 32
+
+    @property
     def warps(self) -> int:
         return 4 * self.warpgroups
 

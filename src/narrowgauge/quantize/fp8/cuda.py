@@ -16,8 +16,6 @@ from ...runtime.strides import is_aligned
 from . import reference
 from .kernel import quantize
 
-LAB: dict = {}
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -25,25 +23,23 @@ class Settings:
     columns: int
     warps: int
     vector: int  # neighbouring values in a thread
-    registers: int | None
     scale_rows: int  # of a tile, which share a scale
     sweeps: bool  # whether a block of the grid takes whole rows, a tile at a time
     aligned: bool
     largest: float
     power_of_two: bool
     overlap: bool
+    registers = 128  # so that two of the largest blocks share a processor
     shared_bytes = 0
 
 
-def _tile(rows: int, columns: int, block: Block, card: cards.Card) -> tuple[int, int, int]:
-    """Rows, columns and warps. A thread has 32 or 64 values in flight, unless that leaves most of the card idle."""
-    if "tile" in LAB:
-        return LAB["tile"]
+def _tile(rows: int, columns: int, block: Block, card: cards.Card) -> tuple[int, int, int, int]:
+    """Rows, columns, warps and a thread's neighbours. It has 32 or 64 values, unless that leaves the card idle."""
     if block == (BLOCK, BLOCK):
-        return BLOCK, BLOCK, 8
+        return BLOCK, BLOCK, 8, 8
     if block == (1, None):
-        return 1, min(max(next_power_of_two(columns), 1024), 8192), 4
-    return 32 if rows * ceil_div(columns, BLOCK) > 64 * card.processors else 8, BLOCK, 4
+        return 1, min(max(next_power_of_two(columns), 1024), 8192), 4, 8
+    return (32, BLOCK, 4, 32) if rows * ceil_div(columns, BLOCK) > 64 * card.processors else (8, BLOCK, 4, 8)
 
 
 def plan(x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool) -> Plan:
@@ -74,14 +70,13 @@ class Quantize(cards.OnDevice):
         )
         matrices, rows, columns = source.shape
         aligned = is_aligned(source) and columns % 8 == 0
-        height, width, warps = _tile(matrices * rows, columns, block, card)
+        height, width, warps, vector = _tile(matrices * rows, columns, block, card)
         sweeps, scale_rows = block == (1, None) and columns > width, BLOCK if block == (BLOCK, BLOCK) else 1
         settings = Settings(
             height,
             width,
             warps,
-            LAB.get("vector", 16),
-            LAB.get("registers"),
+            vector,
             scale_rows,
             sweeps,
             aligned,

@@ -6,12 +6,12 @@ into fp32 totals. One warpgroup does that while the other multiplies.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ....device import barriers
+from ....device import barriers, turns
 from ....device.fp8 import load_widened, named_dtype, read_scales
 from ....device.ptx import pinned, shared_base
-from ....runtime.compat import reinterpret
+from ....runtime.compat import await_products, reinterpret
 from .signals import free, full
 
 
@@ -108,10 +108,13 @@ def _block_scales(stage: gl.tensor, PART: gl.constexpr, MMA: gl.constexpr, S: gl
 
 @gluon.jit
 def _multiply_parts(
-    memory: gl.shared_memory_descriptor, steps: gl.tensor, stage: gl.tensor, phase: gl.tensor, PARTS: gl.constexpr,
-    S: gl.constexpr,
+    memory: gl.shared_memory_descriptor, steps: gl.tensor, stage: gl.tensor, phase: gl.tensor, warpgroup: gl.tensor,
+    PARTS: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The first PARTS. A product is added just before the next one starts, so that ptxas can prepare that meanwhile."""
+    """The first PARTS. A product is added just before the next one starts, so that ptxas can prepare that meanwhile.
+
+    Scales are read before their product starts, as a read would otherwise wait behind it and hold up its second half.
+    """
     MMA: gl.constexpr = _mma(S.warps, S.right, S.formats.x_bytes)
     totals = (gl.zeros([S.left, S.right], gl.float32, MMA),) * S.parts
     products, scales = (totals[0],) * S.blocks, (gl.zeros_like(_block_scales(stage, 0, MMA, S)[0]),) * S.blocks
@@ -119,12 +122,20 @@ def _multiply_parts(
         barriers.await_phase(full(stage, S), phase)
         for part in gl.static_range(PARTS):
             totals = _add_products(totals, products, scales, (part + PARTS - 1) % PARTS)
+            scales = _block_scales(stage, part, MMA, S)
+            if S.lab & 16:
+                turns.await_turn(warpgroup)
             started: gl.tuple = ()
             for block in gl.static_range(S.blocks):
                 started += (_start_product(memory, stage * S.blocks + block, part, products[block], steps < 0, S),)
-            scales = _block_scales(stage, part, MMA, S)
-            products = warpgroup_mma_wait(0, started) if S.blocks > 1 else (warpgroup_mma_wait(0, started),)
+            if S.lab & 16:
+                turns.pass_turn(warpgroup)
+            products = await_products(0, started) if S.blocks > 1 else (await_products(0, started),)
         barriers.arrive(free(stage, S), True)
+        if S.lab & 16:
+            for _skipped in gl.static_range(PARTS, S.parts):
+                turns.await_turn(warpgroup)
+                turns.pass_turn(warpgroup)
         stage, phase = barriers.advance(stage, phase, S.stages)
     return _add_products(totals, products, scales, PARTS - 1) if PARTS else totals, stage, phase
 
@@ -135,20 +146,12 @@ def multiply_segment(
     S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Each part's totals, [left, right], and the next stage and phase."""
-    own = tokens - _first_row()
+    warpgroup = turns.own_warpgroup()
+    own = tokens - 64 * warpgroup
     if not S.skips or own > (S.parts - 1) * S.left:
-        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, S.parts, S)
+        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, warpgroup, S.parts, S)
     elif S.parts > 1 and own > 0:
-        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, 1, S)
+        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, warpgroup, 1, S)
     else:
-        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, 0, S)
+        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, warpgroup, 0, S)
     return totals, stage, phase
-
-
-@gluon.jit
-def _first_row() -> gl.tensor:
-    """Of this warpgroup in a part. The shuffle tells ptxas that a warp agrees on it."""
-    return gl.inline_asm_elementwise(
-        "{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 7; shfl.sync.idx.b32 t, t, 0, 31, -1; shl.b32 $0, t, 6; }",
-        "=r", [], gl.int32, False, 1,
-    )  # fmt: skip

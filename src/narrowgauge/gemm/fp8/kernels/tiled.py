@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....device import barriers, stream_sum, warp_memory
+from ....device import barriers, stream_sum, turns, warp_memory
 from ....device.arguments import Groups, Target, Work
 from ....device.overlap import await_previous_kernel
 from ....device.registers import cut, join_columns
@@ -34,6 +34,8 @@ def _multiply(
     FINISH: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     await_previous_kernel(True)
+    if S.lab & 16:
+        turns.begin_turns(turns.own_warpgroup())
     index, stage, phase = 0, 0, 0
     barriers.await_phase(full(stage, S), phase)
     ticket = read_ticket(index, S)
@@ -59,6 +61,8 @@ def _multiply(
             ticket = read_ticket(index, S)
         barriers.await_phase(full(S.stages, S), ~index & 1)
         barriers.arrive(free(S.stages, S), True)
+    if S.lab & 16:
+        turns.end_turns(turns.own_warpgroup())
 
 
 @gluon.jit
@@ -72,7 +76,7 @@ def tiled_fp8(
     memory = gl.allocate_shared_memory(gl.int8, [S.shared_bytes // 1024, 8, 128], gl.NVMMASharedLayout(128, 8, 2))
     barriers.create(full(0, S), S.stages + 1, 2)
     barriers.create(free(0, S), S.stages + 1, S.warps)
-    barriers.show_to_tma()
+    barriers.fence_proxies()
     gl.warp_specialize(
         [
             (_multiply, (memory, work, target, group_stride, scratch, FINISH, S)),
