@@ -32,6 +32,13 @@ def random_fp8(*shape, device, block=ROWS, dtype=E4M3, scales=torch.float32, see
     return ng.FP8Tensor(data, sizes.to(scales), block)
 
 
+def with_dense_scales(tensor):
+    """In the layout that the quantiser gives them, padded with NaN."""
+    *leading, rows, blocks = tensor.scales.shape
+    padded = tensor.scales.new_full((*leading, blocks, rows + -rows % 4), torch.nan)
+    return ng.FP8Tensor(tensor.data, padded.mT[..., :rows, :].copy_(tensor.scales), tensor.block)
+
+
 def constant_fp8(*shape, device, value=1.0, block=ROWS):
     like = random_fp8(*shape[:-2], 1, 1, device=device, block=block)
     blocks = [-(-size // step) for size, step in zip(shape[-2:], block, strict=True)]

@@ -12,7 +12,7 @@ from fp8_oracle import E4M3, E5M2, ROWS, TILES
 
 import narrowgauge as ng
 from narrowgauge.device.upload import upload
-from narrowgauge.formats.fp8_format import scales_shape
+from narrowgauge.formats.fp8_format import scale_strides, scales_shape
 from narrowgauge.gemm.epilogue import Epilogue
 from narrowgauge.gemm.fp8.cuda import Product
 from narrowgauge.quantize.fp8 import cuda as quantizer
@@ -23,7 +23,8 @@ BF16 = torch.bfloat16
 
 def blank(*shape, block, dtype=E4M3):
     """Never read, so it need not be filled."""
-    return ng.FP8Tensor(torch.empty(shape, dtype=dtype), torch.empty(scales_shape(shape, block)), block)
+    blocks = scales_shape(shape, block)
+    return ng.FP8Tensor(torch.empty(shape, dtype=dtype), torch.empty_strided(blocks, scale_strides(blocks, block)), block)
 
 
 def compile_product(capability, rows, n, k, groups=0, wide=False, gated=False, block=TILES, dtype=BF16):

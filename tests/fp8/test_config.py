@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from narrowgauge.gemm.fp8 import config
-from narrowgauge.gemm.fp8.settings import TICKETS, Formats, Problem, Shape, Tiled
+from narrowgauge.gemm.fp8.settings import Formats, Problem, Shape, Tiled
 from narrowgauge.runtime.card import RESERVED_BYTES
 
 SIZES = st.integers(1, 600) | st.integers(1, 40000)
@@ -16,7 +16,7 @@ SIZES = st.integers(1, 600) | st.integers(1, 40000)
     card=st.sampled_from([*CARDS.values(), CARDS[90], CARDS[90]._replace(processors=78)]),
     op=st.sampled_from(["linear", "16bit", "batched", "packed", "masked"]),
     scales=st.sampled_from(["fp32", "e8m0"]),
-    flags=st.tuples(st.booleans(), st.booleans()),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     out_bytes=st.sampled_from([2, 4]),
     shape=st.builds(Shape, st.integers(1, 300), st.integers(1, 70) | SIZES, SIZES, SIZES),
 )
@@ -24,14 +24,15 @@ def test_any_shape_gets_workable_settings(card, op, scales, flags, out_bytes, sh
     linear, counted = op in ("linear", "16bit"), op in ("packed", "masked")
     inputs = ("bf16", "e4m3", None) if op == "16bit" else ("e4m3", "e4m3", scales)
     formats, shape = Formats(*inputs, scales, op == "packed", True), shape._replace(groups=1) if linear else shape
-    problem = Problem(formats, linear and flags[0], flags[1], out_bytes, True, counted)
+    dense = flags[2] and scales == "fp32"
+    problem = Problem(formats, linear and flags[0], flags[1], out_bytes, True, counted, (dense, dense and flags[1]))
     chosen = config.choose(problem, shape._replace(rows=config.bucket(problem, shape)), card)
     assert (chosen.shared_bytes + RESERVED_BYTES) * chosen.residents <= card.shared_bytes
     if not isinstance(chosen, Tiled):
         assert chosen.stages >= 1
         return
     clusters, work = config.tiled_grid(chosen, shape, card)
-    assert card.hopper and 2 <= chosen.stages < TICKETS - 2 and clusters >= 1
+    assert card.hopper and 2 <= chosen.stages <= chosen.tickets // 2 and clusters >= 1
     assert work.steps >= chosen.cluster and chosen.tokens % chosen.cluster == 0
     assert not work.shared_tiles or work.shared_tiles * work.steps >= clusters
     assert work.shared_tiles <= work.token_tiles * work.weight_tiles

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fp8_oracle import E5M2, E8M0, TILES, assert_grouped, assert_matmul, random_fp8
+from fp8_oracle import E5M2, E8M0, TILES, assert_grouped, assert_matmul, random_fp8, with_dense_scales
 from linear_oracle import randn
 
 import narrowgauge as ng
@@ -76,6 +76,14 @@ def test_dense(force, name):
     assert_matmul(ng.matmul(a, b, out=out), a, b)
     assert around.isnan().sum() == around.numel() - out.numel()
     assert all(torch.equal(ng.matmul(a, weight), out) for weight in (b, b.prepare(), b.prepare()))
+    assert torch.equal(ng.matmul(with_dense_scales(a), b), out)
+
+
+@pytest.mark.parametrize("name", ["square-cluster", "square", "stream-last-wave"])
+def test_dense_scales_for_each_row_of_both(force, name):
+    rows, n, k = force(name)
+    a, b = random_fp8(2, rows + 1, k, device="cuda"), random_fp8(2, n - 3, k, device="cuda", seed=1)
+    assert_matmul(ng.matmul(with_dense_scales(a), with_dense_scales(b)), a, b)
 
 
 @pytest.mark.parametrize("name", ["few-tiles", "cluster", "swapped", "square-cluster", "square"])
@@ -95,10 +103,20 @@ def test_groups(force, name, masked):
     force(name)
     counts = [0, 70, 1, 0, 300, 128, *[3, 0] * 64, 193, 0]
     a = random_fp8(*((len(counts), 300) if masked else (sum(counts) + 21,)), 400, device="cuda")
-    b = random_fp8(len(counts), 208, 400, device="cuda", block=TILES, seed=1)
-    around, out = guarded(*a.shape[:-1], 208)
+    b = random_fp8(len(counts), 336, 400, device="cuda", block=TILES, seed=1)
+    around, out = guarded(*a.shape[:-1], 336)
     assert_grouped(ng.grouped_matmul(a, b, torch.tensor(counts, device="cuda"), out=out), a, b, counts)
     assert around.isnan().sum() == around.numel() - out.numel()
+    assert torch.equal(ng.grouped_matmul(with_dense_scales(a), b, counts), out)
+
+
+@pytest.mark.parametrize("name", ["swapped", "square", "largest"])
+def test_more_short_tiles_than_a_block_has_tickets(force, name):
+    force(name)
+    counts = [(37 * group) % 400 for group in range(300)]
+    a = with_dense_scales(random_fp8(sum(counts), 128, device="cuda"))
+    b = random_fp8(len(counts), 1920, 128, device="cuda", block=TILES, seed=1)
+    assert_grouped(ng.grouped_matmul(a, b, counts), a, b, counts)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from ..formats.fp8_tensor import FP8Tensor
 from ..quantize.fp8.api import quantize_fp8
@@ -32,15 +33,20 @@ def peers(case: Case, data: Data) -> Iterator[Peer]:
         x = data.a.dequantize(torch.bfloat16)
         yield Peer("bf16", [partial(torch.bmm, x, w.dequantize(torch.bfloat16).mT) for w in data.weights])
         return
-    # From 16-bit input the peers get our quantiser, which is a single fused kernel.
-    inputs = partial(quantize_fp8, data.x) if case.op == "linear" else lambda: data.a
-    if case.groups == 1 and (case.rows == 1 or case.rows % 4 == 0) and case.width % 512 == 0:
-        yield Peer("cublas", [partial(_cublas, inputs, w) for w in data.weights])
+    if case.groups == 1 and case.width % 512 == 0:
+        padded = _inputs(case, F.pad(data.x, (0, 0, 0, -case.rows % 4)))
+        yield Peer("cublas", [partial(_cublas, padded, w) for w in data.weights], lambda result: result[: case.rows])
     if versions():
         import deep_gemm
 
         deep_gemm.set_pdl(True)
-        yield _dense(deep_gemm, inputs, data) if case.groups == 1 else _grouped(deep_gemm, case, data)
+        yield _dense(deep_gemm, _inputs(case, data.x), data) if case.groups == 1 else _grouped(deep_gemm, case, data)
+
+
+def _inputs(case: Case, x: torch.Tensor) -> Callable[[], FP8Tensor]:
+    """From 16-bit input the peers get our quantiser, which is a single fused kernel."""
+    a = quantize_fp8(x)
+    return partial(quantize_fp8, x) if case.op == "linear" else lambda: a
 
 
 def _cublas(inputs: Callable[[], FP8Tensor], w: FP8Tensor) -> torch.Tensor:

@@ -67,11 +67,12 @@ def arrive_after_copies(barrier: gl.tensor, ASYNCHRONOUS: gl.constexpr) -> None:
 
 
 @gluon.jit
-def include_copies(barrier: gl.tensor) -> None:
-    """The phase now also waits for this warp's cp.async copies. That is no arrival."""
+def include_copies(barrier: gl.tensor, active: gl.tensor) -> None:
+    """The phase now also waits for the cp.async copies of this warp's `active` lanes. That is no arrival."""
     gl.inline_asm_elementwise(
-        "cp.async.mbarrier.arrive.shared.b64 [$1]; bar.warp.sync -1;", "=r,r", [barrier], gl.int32, False, 1
-    )
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.mbarrier.arrive.shared.b64 [$1]; bar.warp.sync -1; }",
+        "=r,r,r", [barrier, gl.to_tensor(active).to(gl.int32)], gl.int32, False, 1,
+    )  # fmt: skip
 
 
 @gluon.jit

@@ -42,3 +42,13 @@ def load_box(target: gl.tensor, byte_map: gl.tensor, corner: gl.tuple, barrier: 
     """Once for each warp. Past the tensor's edge come zeros, but slowly."""
     operands = (target, byte_map, barrier, gl.to_tensor(active).to(gl.int32)) + corner
     gl.inline_asm_elementwise(_load_text(len(corner)), _constraints(len(corner)), operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def load_bytes(target: gl.tensor, source: gl.tensor, nbytes: gl.tensor, barrier: gl.tensor) -> None:
+    """Once for each warp, and with no map. Both addresses and the size are multiples of 16."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; elect.sync _|p, -1;"
+        "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4]; }",
+        "=r,r,l,r,r", [target, source, nbytes, barrier], gl.int32, False, 1,
+    )  # fmt: skip

@@ -29,16 +29,36 @@ def _tanh(x: gl.tensor) -> gl.tensor:
     return gl.where(gl.abs(x) < 0.125, series, 1 - 2 * reciprocal(gl.exp2(x * 2.8853900817779268) + 1))
 
 
+@gluon.constexpr_function
+def _rare_products_text(count: int) -> str:
+    """A thread has one factor for all its values, which is nearly always 1."""
+    copies = "".join(f"mov.f32 ${i}, ${count + i};" for i in range(count))
+    products = "".join(f"mul.rn.f32 ${i}, ${i}, ${2 * count};" for i in range(count))
+    return (
+        f"{{ .reg .pred p; {copies} setp.neu.f32 p, ${2 * count}, 1.0;"
+        f"vote.sync.any.pred p, p, -1; @!p bra.uni done; {products} done: }}"
+    )
+
+
+@gluon.constexpr_function
+def _constraints(count: int) -> str:
+    return ",".join(["=&f"] * count + ["f"] * 2 * count)
+
+
 @gluon.jit
-def _fused_exponents(logits: gl.tensor, gain: gl.tensor, highest: gl.tensor, top: gl.tensor) -> gl.tensor:
+def _fused_exponents(logits: gl.tensor, gain: gl.tensor, top: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """logits * gain - top, in one instruction each.
 
-    A huge top is further from the exact product than a weight has range. Then only the logits that equal it count, and
-    a power of two, whose products are exact, finds them as well.
+    A large top is too far from the exact product that it was rounded from. Then the products are rounded as well.
     """
-    huge = (highest * gain == top) & (gl.abs(shift(top)) > 2.0**24)
-    power = (gain.to(gl.int32, bitcast=True) & 0x7F800000).to(gl.float32, bitcast=True)
-    return gl.fma(logits, gl.where(huge, power, gain), -gl.where(huge, highest * power, shift(top)))
+    COUNT: gl.constexpr = S.tokens * S.columns // 32
+    TEXT: gl.constexpr = _rare_products_text(COUNT)
+    pairs = gl.abs(top).reshape([S.warps, 2, 8])  # each in one thread
+    largest = gl.broadcast(gl.max(pairs, 1)[:, None, :], pairs)[0].reshape(top.shape)
+    large = gl.convert_layout(largest, top.type.layout, assert_trivial=True) > 256
+    operands = [logits, gl.where(large, gain, 1.0)]
+    logits = gl.inline_asm_elementwise(TEXT, _constraints(COUNT), operands, gl.float32, True, COUNT)
+    return gl.fma(logits, gl.where(large, 1.0, gain), -top)
 
 
 @gluon.jit
@@ -78,7 +98,7 @@ def softmax_step(
         ranked = gl.convert_layout(gl.max(_by_sixteens(ranked, S), 1), MMA, assert_trivial=True)
     highest = gl.max(ranked, 1)[:, None, :]
     new_top = gl.maximum(top, highest * gain if DEFERS else highest)
-    exponents = _fused_exponents(logits, gain, highest, new_top) if DEFERS else logits - shift(new_top)
+    exponents = _fused_exponents(logits, gain, shift(new_top), S) if DEFERS else logits - shift(new_top)
     decay, weights = gl.exp2(top - shift(new_top)), gl.exp2(exponents)
     added = gl.sum(_by_sixteens(weights, S), 1)
     mass = mass * decay + gl.convert_layout(added, mass.type.layout, assert_trivial=True)

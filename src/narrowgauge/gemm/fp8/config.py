@@ -50,7 +50,7 @@ def fitted(
         stream=stream,
         residents=residents,
         stages=16,
-        lab=LAB.get("lab", 16) * (warpgroups == 2),
+        lab=LAB.get("lab", 16) & ~(16 * (warpgroups == 1)),
     )
     while settings.shared_bytes + HANDOVER_BYTES > card.shared_bytes // residents - RESERVED_BYTES:
         settings = replace(settings, stages=settings.stages - 1)
@@ -91,7 +91,8 @@ def _for_counts(problem: Problem, shape: Shape, card: Card) -> Tiled:
     if rows <= 64:
         tokens = max(rows, 16)
         return fitted(problem, card, tokens, 64, swapped=True, warpgroups=1, blocks=1 + (tokens < 64), residents=2)
-    largest = problem.formats.packed and shape.rows >= 256 and _takes_largest_tile(problem)
+    pairs_up = shape.height > 768 or ceil_div(shape.height, 128) % 2 == 0  # an odd weight tile leaves blocks idle
+    largest = problem.formats.packed and shape.rows >= 256 and pairs_up and _takes_largest_tile(problem)
     return fitted(problem, card, 256 if largest else 128, 128, swapped=False, warpgroups=2)
 
 
@@ -166,15 +167,15 @@ def few_rows_grid(settings: FewRows, problem: Problem, shape: Shape, card: Card)
 
 def tiled_grid(settings: Tiled, shape: Shape, card: Card) -> tuple[int, Work]:
     """The clusters to launch, and their work."""
-    token_tiles = _token_tiles(settings.tokens, settings, shape)
-    weight_tiles, steps = ceil_div(shape.height, settings.features), ceil_div(shape.width, 128 * settings.blocks)
+    token_tiles = _token_tiles(settings.dealt[0], settings, shape)
+    weight_tiles, steps = ceil_div(shape.height, settings.dealt[1]), ceil_div(shape.width, 128 * settings.blocks)
     tiles, slots = token_tiles * weight_tiles, card.processors * settings.residents
     shared = _shared_tiles(settings, tiles, steps, card)
     clusters = tiles if settings.single_tile else slots if shared or settings.counted else min(tiles, slots)
     return clusters, Work(
         token_tiles=token_tiles,
         weight_tiles=weight_tiles,
-        band=BAND_TOKENS // settings.tokens,
+        band=BAND_TOKENS // settings.dealt[0],
         tile_tokens=max(settings.heights),  # stream-K passes on whole tiles
         loaded_tokens=0,
         last_strip=0,

@@ -13,7 +13,7 @@ from ...runtime.binding import Bound, ByteMap, Number, address, integer, stride
 from ...runtime.launch import Scalar
 from ...runtime.scratch import Scratch
 from ...runtime.sizes import ceil_div
-from ...runtime.strides import live_strides
+from ...runtime.strides import is_aligned, live_strides
 from ..epilogue import Epilogue
 from ..settings import FewRows
 from . import config
@@ -91,6 +91,11 @@ def _is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in live_strides(tensor)[:2])
 
 
+def _has_dense_scales(side: Side) -> bool:
+    scales = side.scales
+    return scales is not None and scales.dtype == torch.float32 and side.block[0] == 1 and is_aligned(scales.mT)
+
+
 def _target(out: torch.Tensor, bias: Optional, residual: Optional, height: int, halves: int, aligned: bool) -> Target:
     multiple, fields = 8 if aligned else 1, []
     for name, tensor in (("out", out), ("bias", bias), ("residual", residual)):
@@ -110,7 +115,8 @@ def bind(
     aligned = height % 16 == 0 and all(_is_aligned(t) for t in (out, bias, residual) if t is not None)
     varies = w.scales is not None and live_strides(w.scales)[-2] != 0
     by_row = varies and (w.block[0] == 1 or bool(epilogue.gated and height % BLOCK))
-    problem = Problem(formats, bool(epilogue.gated), by_row, out.itemsize, aligned, counts is not None)
+    dense_scales = _has_dense_scales(x), _has_dense_scales(w)
+    problem = Problem(formats, bool(epilogue.gated), by_row, out.itemsize, aligned, counts is not None, dense_scales)
     shape = Shape(max(len(x.codes), len(w.codes)), rows, height, width)
     settings = config.choose(problem, shape._replace(rows=config.bucket(problem, shape)), card)
     finish = Finish(

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from ...runtime.card import REGISTERS
 from ...runtime.sizes import ceil_div
 
-TICKETS = 32  # more than the segments that can lie between a block's loads and its stores
-
 
 class Shape(NamedTuple):
     groups: int
@@ -54,6 +52,7 @@ class Problem:
     out_bytes: int
     aligned: bool  # whether the result, the bias and the residual can move 16 bytes at a time
     counted: bool  # whether groups have counts on the device
+    dense_scales: tuple[bool, bool]  # whether x's and the weight's are fp32, in dense columns that start on 16 bytes
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,7 @@ class Tiled(Problem):
     stages: int = 0
     lab: int = 0
     helper_registers = 40
+    tickets = 32  # more than the segments that can lie between a block's schedule and its stores
 
     @property
     def interleaves(self) -> bool:
@@ -112,7 +112,17 @@ class Tiled(Problem):
         """Whether a warpgroup passes over parts without tokens."""
         return not self.swapped and self.tokens > 64 and not self.single_tile
 
+    @property
+    def paired(self) -> bool:
+        """See `tickets`."""
+        return self.counted and self.skips and self.parts == 2 and not self.lab & 1024
+
     # These pairs are of x and of the weight.
+
+    @property
+    def dealt(self) -> tuple[int, int]:
+        """The heights of the tiles that the schedule counts."""
+        return (self.tokens // 2, 2 * self.features) if self.paired else self.heights
 
     @property
     def heights(self) -> tuple[int, int]:
@@ -137,9 +147,20 @@ class Tiled(Problem):
         return self.formats.x_slot, self.formats.w_slot
 
     @property
+    def bulk_scales(self) -> tuple[bool, bool]:
+        """Whether a block's come in one copy."""
+        wanted = not self.lab & 64 and (not self.swapped or bool(self.lab & 2048 and not self.formats.packed))
+        return wanted and self.dense_scales[0], wanted and self.dense_scales[1] and not self.gated
+
+    @property
+    def scales_lag(self) -> bool:
+        """Whether that copy may start up to three tokens before the tile, to start on 16 bytes."""
+        return self.bulk_scales[0] and self.formats.packed
+
+    @property
     def scale_bytes(self) -> tuple[int, int]:
         """In a block."""
-        return self.tokens * self.slots[0], self.features // self.scale_rows[1] * self.slots[1]
+        return (self.tokens + 4 * self.scales_lag) * self.slots[0], self.features // self.scale_rows[1] * self.slots[1]
 
     # Shared memory holds the two rings of codes, the staged result, the scales, tickets and barriers.
 
@@ -179,9 +200,9 @@ class Tiled(Problem):
 
     @property
     def barriers_offset(self) -> int:
-        return self.tickets_offset + 32 * TICKETS
+        return self.tickets_offset + 32 * self.tickets
 
     @property
     def shared_bytes(self) -> int:
         unit = max(self.operand_bytes)
-        return unit * ceil_div(self.barriers_offset + 16 * (self.stages + 1), unit)
+        return unit * ceil_div(self.barriers_offset + 16 * (self.stages + 1) + 8 * self.tickets, unit)

@@ -1,35 +1,18 @@
-"""The wgmma kernel's loading warps: SIDE 0 takes x and SIDE 1 the weight. Codes come by TMA, and scales by cp.async."""
+"""The wgmma kernel's loading warps: SIDE 0 takes x and SIDE 1 the weight. 
+
+Codes come by TMA, and so do scales that lie together. Others come by cp.async.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....device import barriers, cluster_sum, tma
-from ....device.arguments import Groups, Work
 from ....device.fp8 import copy_scales
-from ....device.groups import count_all, find_group
 from ....device.overlap import admit_next_kernel, await_previous_kernel
 from ....device.ptx import shared_base, unhoisted
-from ....device.schedule import count_segments, locate, segment
+from ....device.views import moved
 from .operands import Operand, prefetch_rows, scale_pointers
-from .signals import Ticket, free, full, write_ticket
-
-
-@gluon.jit
-def _count_tiles(work: Work, groups: Groups, S: gl.constexpr) -> Work:
-    if S.counted:
-        return Work(count_all(groups, S.tokens, S.formats.packed)[0], *work[1:])
-    else:
-        return work
-
-
-@gluon.jit
-def _make_ticket(work: Work, groups: Groups, index: gl.tensor, S: gl.constexpr) -> Ticket:
-    tile, first, end = segment(work, index, S)
-    group, first_tile, first_row, count = find_group(groups, tile // work.weight_tiles, S.tokens, S.formats.packed)
-    token_tile, weight_tile = locate(work, tile - first_tile * work.weight_tiles, gl.cdiv(count, S.tokens))
-    token = first_row + token_tile * S.tokens
-    token_end = gl.minimum(token + S.tokens, first_row + count)
-    return Ticket(end - first, token, token_end, first, group, weight_tile * S.width, tile)
+from .signals import Ticket, await_ticket, free, full
 
 
 @gluon.jit
@@ -96,14 +79,36 @@ def _load_scales(
 ) -> None:  # fmt: skip
     COUNT: gl.constexpr = S.heights[SIDE] // S.scale_rows[SIDE]
     lane = barriers.thread_index()
+    active = lane < S.blocks * COUNT if S.blocks * COUNT < 32 else True
     slots = shared_base() + S.scale_offsets[SIDE] + stage * (S.blocks * S.scale_bytes[SIDE]) + lane * S.slots[SIDE]
     for first in gl.static_range(0, S.blocks * COUNT, 32):
         blocks = block + first // COUNT + (lane // COUNT if COUNT < 32 and S.blocks > 1 else 0)
         pointers = scale_pointers(operand, group, rows[first % COUNT // 32], blocks)
         real = 128 * blocks < width if S.blocks > 1 else gl.to_tensor(True)
-        active = lane < S.blocks * COUNT if S.blocks * COUNT < 32 else True
         copy_scales(slots + first * S.slots[SIDE], pointers, real, active)
-    barriers.include_copies(full(stage, S))
+    barriers.include_copies(full(stage, S), True if S.lab & 128 else active)
+
+
+@gluon.jit
+def _find_run(operand: Operand, ticket: Ticket, SIDE: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """The start and the bytes of the tile's scales for the first block."""
+    if SIDE == 0:
+        first, end = ticket.token & -4, ticket.token_end
+    else:
+        first, end = ticket.feature, gl.minimum(ticket.feature + S.features, operand.height)
+    return scale_pointers(operand, ticket.group, first, gl.to_tensor(0)), 4 * (end - first + 3 & -4)
+
+
+@gluon.jit
+def _load_run(
+    operand: Operand, run: gl.tuple, block: gl.tensor, stage: gl.tensor, width: gl.tensor, SIDE: gl.constexpr,
+    S: gl.constexpr,
+) -> None:  # fmt: skip
+    """Past the last block, whose codes are zeros, its scales stand in."""
+    for later in gl.static_range(S.blocks):
+        slots = shared_base() + S.scale_offsets[SIDE] + (stage * S.blocks + later) * S.scale_bytes[SIDE]
+        real = gl.minimum(block + later, width - 1 >> 7) if later else block
+        tma.load_bytes(slots, moved(run[0], real, operand.scales.strides[2]), run[1], full(stage, S))
 
 
 @gluon.jit
@@ -116,43 +121,47 @@ def _prefetch(w: Operand, ticket: Ticket, width: gl.tensor, S: gl.constexpr) -> 
 
 
 @gluon.jit
-def load(
-    operand: Operand, work: Work, groups: Groups, width: gl.tensor, settled: gl.tensor, SIDE: gl.constexpr,
-    S: gl.constexpr,
-) -> None:  # fmt: skip
+def load(operand: Operand, width: gl.tensor, settled: gl.tensor, SIDE: gl.constexpr, S: gl.constexpr) -> None:
     """A lone warp's instructions are slow enough to hold up the ring, so all that can be is done once for a segment."""
     tma.prefetch_map(tma.find_map("tiled_fp8", 2 * SIDE))
     tma.prefetch_map(tma.find_map("tiled_fp8", 2 * SIDE + 1))
-    await_previous_kernel(S.counted)
-    work = _count_tiles(work, groups, S)
-    segments = count_segments(work, S)
-    stage, phase = 0, 1
-    for index in range(segments):
-        ticket = _make_ticket(work, groups, index, S)
+    index, stage, phase = 0, 0, 1
+    ticket = await_ticket(index, S)
+    while ticket.steps > 0:
         boxes, nbytes = _find_boxes(operand, ticket, SIDE, S)
-        scale_rows = _find_scales(operand, ticket, SIDE, S)
-        admit_step = gl.where(index == segments - 1, gl.maximum(ticket.steps - work.lead, 0), -1)
-        if SIDE == 0:
-            write_ticket(index, ticket, S)
-        if SIDE == 1 and not S.counted and not S.lab & 4 and (index == 0) & (settled == 0):
+        if S.bulk_scales[SIDE]:
+            scale_rows = _find_run(operand, ticket, SIDE, S)
+            nbytes += S.blocks * scale_rows[1]
+        else:
+            scale_rows = _find_scales(operand, ticket, SIDE, S)
+        if SIDE == 1 and not S.counted and (index == 0) & (settled == 0):
             _prefetch(operand, ticket, width, S)
         if SIDE == 0 or settled == 0:
             await_previous_kernel(True)
         for step in range(ticket.steps):
-            if SIDE == 0 and step == admit_step:
+            if SIDE == 0 and step == ticket.admit_step:
                 admit_next_kernel(True)
-            barriers.await_phase(free(stage, S), phase)
             block = (ticket.first + step) * S.blocks
+            if S.lab & 256:
+                for box in gl.static_range(len(boxes)):
+                    gl.inline_asm_elementwise(
+                        "{ .reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $2, 0, p; @p cp.async.bulk.prefetch.tensor.3d.L2.global [$1, {$3, $4, $5}]; }",
+                        "=r,l,r,r,r,r", [boxes[box][0], (boxes[box][2] & (step + 2 < ticket.steps)).to(gl.int32), 128 * (block + 2), boxes[box][1], ticket.group * operand.grouped], gl.int32, False, 1)
+            barriers.await_phase(free(stage, S), phase)
             if not S.lab & 2:
                 _load_codes(boxes, ticket.group * operand.grouped, block, stage, SIDE, S)
-            if len(operand.scales) and not S.lab & 1:
+            if S.lab & 1 or (S.lab & 512 and SIDE == 1):
+                pass
+            elif S.bulk_scales[SIDE]:
+                _load_run(operand, scale_rows, block, stage, width, SIDE, S)
+            elif len(operand.scales):
                 _load_scales(operand, ticket.group, scale_rows, block, stage, width, SIDE, S)
             barriers.arrive_expecting(full(stage, S), 0 if S.lab & 2 else nbytes)
             stage, phase = barriers.advance(stage, phase, S.stages)
+        index += 1
+        ticket = await_ticket(index, S)
     if S.single_tile:
         cluster_sum.stand_by(S)
     else:
         barriers.await_phase(free(stage, S), phase)
-        if SIDE == 0:
-            write_ticket(segments, Ticket(*(gl.to_tensor(0),) * 7), S)
         barriers.arrive(full(stage, S), True)

@@ -12,7 +12,7 @@ from ....device import barriers, turns
 from ....device.fp8 import load_widened, named_dtype, read_scales
 from ....device.ptx import pinned, shared_base
 from ....runtime.compat import await_products, reinterpret
-from .signals import free, full
+from .signals import Ticket, free, full
 
 
 @gluon.constexpr_function
@@ -59,12 +59,12 @@ def _start_product(
 
 @gluon.jit
 def _read_scales(
-    slot: gl.tensor, PART: gl.constexpr, SIDE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr
+    slot: gl.tensor, lag: gl.tensor, PART: gl.constexpr, SIDE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
     """To broadcast against a product."""
     KIND: gl.constexpr = S.formats.w_scales if SIDE else S.formats.x_scales
     ROWS: gl.constexpr = S.scale_rows[SIDE]
-    start = shared_base() + S.scale_offsets[SIDE] + slot * S.scale_bytes[SIDE]
+    start = shared_base() + S.scale_offsets[SIDE] + slot * S.scale_bytes[SIDE] + lag
     if S.swapped == (SIDE == 1):
         row = PART * S.left + gl.arange(0, S.left, gl.SliceLayout(1, MMA))
         return read_scales(start + row // ROWS * S.slots[SIDE], KIND, 1)[:, None]
@@ -96,19 +96,19 @@ def _add_products(totals: gl.tuple, products: gl.tuple, scales: gl.tuple, PART: 
 
 
 @gluon.jit
-def _block_scales(stage: gl.tensor, PART: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+def _block_scales(stage: gl.tensor, lag: gl.tensor, PART: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
     scales: gl.tuple = ()
     for block in gl.static_range(S.blocks):
-        scale = _read_scales(stage * S.blocks + block, PART, 1, MMA, S)
+        scale = _read_scales(stage * S.blocks + block, 0, PART, 1, MMA, S)
         if S.formats.x_scales is not None:
-            scale *= _read_scales(stage * S.blocks + block, PART, 0, MMA, S)
+            scale *= _read_scales(stage * S.blocks + block, lag, PART, 0, MMA, S)
         scales += (scale,)
     return scales
 
 
 @gluon.jit
 def _multiply_parts(
-    memory: gl.shared_memory_descriptor, steps: gl.tensor, stage: gl.tensor, phase: gl.tensor, warpgroup: gl.tensor,
+    memory: gl.shared_memory_descriptor, ticket: Ticket, stage: gl.tensor, phase: gl.tensor, warpgroup: gl.tensor,
     PARTS: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """The first PARTS. A product is added just before the next one starts, so that ptxas can prepare that meanwhile.
@@ -116,13 +116,14 @@ def _multiply_parts(
     Scales are read before their product starts, as a read would otherwise wait behind it and hold up its second half.
     """
     MMA: gl.constexpr = _mma(S.warps, S.right, S.formats.x_bytes)
+    steps, lag = ticket.steps, 4 * (ticket.token & 3) if S.scales_lag else 0
     totals = (gl.zeros([S.left, S.right], gl.float32, MMA),) * S.parts
-    products, scales = (totals[0],) * S.blocks, (gl.zeros_like(_block_scales(stage, 0, MMA, S)[0]),) * S.blocks
+    products, scales = (totals[0],) * S.blocks, (gl.zeros_like(_block_scales(stage, lag, 0, MMA, S)[0]),) * S.blocks
     for _ in range(gl.maximum(steps, 1)):  # a path around the loop makes ptxas serialise the wgmmas
         barriers.await_phase(full(stage, S), phase)
         for part in gl.static_range(PARTS):
             totals = _add_products(totals, products, scales, (part + PARTS - 1) % PARTS)
-            scales = _block_scales(stage, part, MMA, S)
+            scales = _block_scales(stage, lag, part, MMA, S)
             if S.lab & 16:
                 turns.await_turn(warpgroup)
             started: gl.tuple = ()
@@ -142,16 +143,15 @@ def _multiply_parts(
 
 @gluon.jit
 def multiply_segment(
-    memory: gl.shared_memory_descriptor, steps: gl.tensor, tokens: gl.tensor, stage: gl.tensor, phase: gl.tensor,
-    S: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    memory: gl.shared_memory_descriptor, ticket: Ticket, stage: gl.tensor, phase: gl.tensor, S: gl.constexpr
+) -> gl.tuple:
     """Each part's totals, [left, right], and the next stage and phase."""
     warpgroup = turns.own_warpgroup()
-    own = tokens - 64 * warpgroup
+    own = ticket.token_end - ticket.token - 64 * warpgroup
     if not S.skips or own > (S.parts - 1) * S.left:
-        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, warpgroup, S.parts, S)
+        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, warpgroup, S.parts, S)
     elif S.parts > 1 and own > 0:
-        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, warpgroup, 1, S)
+        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, warpgroup, 1, S)
     else:
-        totals, stage, phase = _multiply_parts(memory, steps, stage, phase, warpgroup, 0, S)
+        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, warpgroup, 0, S)
     return totals, stage, phase

@@ -7,14 +7,13 @@ goes on multiplying, while two further warps store that.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....device import barriers, cluster_sum, epilogue, warp_memory
+from ....device import cluster_sum, epilogue, warp_memory
 from ....device.arguments import Groups, Target
 from ....device.groups import count_all, read_count
-from ....device.overlap import await_previous_kernel
 from ....device.ptx import pinned, shared_base, unhoisted
 from ....device.registers import cut
 from .operands import target_of_group
-from .signals import Ticket, free, full, read_ticket
+from .signals import Ticket
 
 
 @gluon.jit
@@ -105,7 +104,7 @@ def _store_layout(width: int, itemsize: int, aligned: bool) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _zero_unused(groups: Groups, zeroed: gl.tensor, target: Target, group_stride: gl.tensor, S: gl.constexpr) -> None:
+def zero_unused(groups: Groups, zeroed: gl.tensor, target: Target, group_stride: gl.tensor, S: gl.constexpr) -> None:
     """The rows past the counts, if they are among the first `zeroed` of all groups'. The blocks take them in turn."""
     IO: gl.constexpr = gl.BlockedLayout([1, 16 // S.out_bytes if S.aligned else 1], [1, 32], [1, 2], [1, 0])
     zeros = gl.zeros([1, 256 * IO.size_per_thread[1]], target.out.dtype.element_ty, IO)
@@ -118,27 +117,11 @@ def _zero_unused(groups: Groups, zeroed: gl.tensor, target: Target, group_stride
 
 
 @gluon.jit
-def store_tiles(groups: Groups, zeroed: gl.tensor, target: Target, group_stride: gl.tensor, S: gl.constexpr) -> None:
-    if S.single_tile:
-        cluster_sum.stand_by(S)
-    else:
-        IO: gl.constexpr = _store_layout(S.width, S.out_bytes, S.aligned)
-        SHAPE: gl.constexpr = [min(4 * IO.threads_per_warp[0], S.tokens), S.width]
-        await_previous_kernel(True)
-        if S.counted:
-            _zero_unused(groups, zeroed, target, group_stride, S)
-        index = 0
-        barriers.await_phase(free(S.stages, S), index)
-        ticket = read_ticket(index, S)
-        while ticket.steps > 0:
-            own = target_of_group(target, ticket.group, group_stride)
-            for first in range(0, gl.where(ticket.first == 0, ticket.token_end - ticket.token, 0), SHAPE[0]):
-                start = shared_base() + S.staged_offset + first * S.staged_pitch
-                addresses = _addresses(start, SHAPE, S.staged_pitch, S.out_bytes, IO)
-                values = warp_memory.load(addresses, target.out.dtype.element_ty, IO.size_per_thread[1])
-                epilogue.store(values, own, (ticket.token + first, ticket.token_end, ticket.feature, 0), 0)
-            warp_memory.converge()
-            barriers.arrive(full(S.stages, S), True)
-            index += 1
-            barriers.await_phase(free(S.stages, S), index & 1)
-            ticket = read_ticket(index, S)
+def store_tile(ticket: Ticket, target: Target, S: gl.constexpr) -> None:
+    IO: gl.constexpr = _store_layout(S.width, S.out_bytes, S.aligned)
+    SHAPE: gl.constexpr = [min(4 * IO.threads_per_warp[0], S.tokens), S.width]
+    for first in range(0, gl.where(ticket.first == 0, ticket.token_end - ticket.token, 0), SHAPE[0]):
+        start = shared_base() + S.staged_offset + first * S.staged_pitch
+        addresses = _addresses(start, SHAPE, S.staged_pitch, S.out_bytes, IO)
+        values = warp_memory.load(addresses, target.out.dtype.element_ty, IO.size_per_thread[1])
+        epilogue.store(values, target, (ticket.token + first, ticket.token_end, ticket.feature, 0), 0)

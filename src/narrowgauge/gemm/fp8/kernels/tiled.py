@@ -3,15 +3,16 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....device import barriers, stream_sum, turns, warp_memory
+from ....device import barriers, cluster_sum, stream_sum, turns, warp_memory
 from ....device.arguments import Groups, Target, Work
 from ....device.overlap import await_previous_kernel
 from ....device.registers import cut, join_columns
 from .load import load
 from .multiply import multiply_segment
 from .operands import Operand, target_of_group
-from .results import finish_share, stage_tile, store_tiles
-from .signals import Ticket, free, full, read_ticket
+from .results import finish_share, stage_tile, store_tile, zero_unused
+from .signals import Ticket, free, full, issued, read_ticket
+from .tickets import count_tiles, issue_tickets
 
 
 @gluon.jit
@@ -40,12 +41,11 @@ def _multiply(
     barriers.await_phase(full(stage, S), phase)
     ticket = read_ticket(index, S)
     if S.single_tile:
-        totals, stage, phase = multiply_segment(memory, ticket.steps, S.tokens, stage, phase, S)
+        totals, stage, phase = multiply_segment(memory, ticket, stage, phase, S)
         finish_share(totals, ticket, target_of_group(target, ticket.group, group_stride), FINISH, S)
     else:
         while ticket.steps > 0:
-            tokens = ticket.token_end - ticket.token
-            totals, stage, phase = multiply_segment(memory, ticket.steps, tokens, stage, phase, S)
+            totals, stage, phase = multiply_segment(memory, ticket, stage, phase, S)
             ticket = read_ticket(index, S)  # again, so that it takes no registers in the loop
             barriers.await_phase(full(S.stages, S), ~index & 1)
             if S.stream and ticket.first > 0:
@@ -66,6 +66,30 @@ def _multiply(
 
 
 @gluon.jit
+def _schedule_and_store(
+    work: Work, groups: Groups, zeroed: gl.tensor, target: Target, group_stride: gl.tensor, S: gl.constexpr
+) -> None:
+    work, index = count_tiles(work, groups, S), gl.to_tensor(0)
+    progress = issue_tickets(work, groups, target.half, (index, index), index, S)
+    if S.single_tile:
+        cluster_sum.stand_by(S)
+    else:
+        await_previous_kernel(True)
+        if S.counted:
+            zero_unused(groups, zeroed, target, group_stride, S)
+        barriers.await_phase(free(S.stages, S), index)
+        ticket = read_ticket(index, S)
+        while ticket.steps > 0:
+            store_tile(ticket, target_of_group(target, ticket.group, group_stride), S)
+            warp_memory.converge()
+            barriers.arrive(full(S.stages, S), True)
+            index += 1
+            progress = issue_tickets(work, groups, target.half, progress, index, S)
+            barriers.await_phase(free(S.stages, S), index & 1)
+            ticket = read_ticket(index, S)
+
+
+@gluon.jit
 def tiled_fp8(
     maps: gl.tuple, x: Operand, w: Operand, groups: Groups, width: gl.tensor, settled: gl.tensor,
     work: Work, target: Target, group_stride: gl.tensor, zeroed: gl.tensor, scratch: gl.tuple, FINISH: gl.constexpr,
@@ -76,13 +100,14 @@ def tiled_fp8(
     memory = gl.allocate_shared_memory(gl.int8, [S.shared_bytes // 1024, 8, 128], gl.NVMMASharedLayout(128, 8, 2))
     barriers.create(full(0, S), S.stages + 1, 2)
     barriers.create(free(0, S), S.stages + 1, S.warps)
+    barriers.create(issued(0, S), S.tickets, 2)
     barriers.fence_proxies()
     gl.warp_specialize(
         [
             (_multiply, (memory, work, target, group_stride, scratch, FINISH, S)),
-            (store_tiles, (groups, zeroed, target, group_stride, S)),
-            (load, (w, work, groups, width, settled, gl.constexpr(1), S)),
-            (load, (x, work, groups, width, settled, gl.constexpr(0), S)),
+            (_schedule_and_store, (work, groups, zeroed, target, group_stride, S)),
+            (load, (w, width, settled, gl.constexpr(1), S)),
+            (load, (x, width, settled, gl.constexpr(0), S)),
         ],
         [2, 1, 1],
         [S.helper_registers, S.helper_registers, S.helper_registers],
