@@ -24,7 +24,9 @@ BF16 = torch.bfloat16
 def blank(*shape, block, dtype=E4M3):
     """Never read, so it need not be filled."""
     blocks = scales_shape(shape, block)
-    return ng.FP8Tensor(torch.empty(shape, dtype=dtype), torch.empty_strided(blocks, scale_strides(blocks, block)), block)
+    return ng.FP8Tensor(
+        torch.empty(shape, dtype=dtype), torch.empty_strided(blocks, scale_strides(blocks, block)), block
+    )
 
 
 def compile_product(capability, rows, n, k, groups=0, wide=False, gated=False, block=TILES, dtype=BF16):

@@ -69,8 +69,7 @@ def _leaves(tree: Any) -> Iterator[Number | Address | ByteMap]:
 def _compile(function: Any, device: int, types: tuple[Any, ...], constants: tuple[Any, ...]) -> Kernel:
     settings = constants[-1]
     sizes = {"warps": settings.warps, "registers": settings.registers, "shared_bytes": settings.shared_bytes}
-    options = {name: getattr(settings, name) for name in ("cluster", "interleaves") if hasattr(settings, name)}
-    return Kernel(function, cards.card(device), types, constants, **sizes, **options)
+    return Kernel(function, cards.card(device), types, constants, **sizes, cluster=getattr(settings, "cluster", 1))
 
 
 class Bound:

@@ -1,8 +1,7 @@
 """The only module that knows how Triton's releases differ."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -12,7 +11,6 @@ _RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 TIGHT_REGISTERS = _RELEASE == (3, 8)  # the largest tile spills there if stream-K's loads are masked
 
 try:
-    from triton.backends.nvidia.compiler import get_ptxas_version
     from triton.backends.nvidia.driver import make_tensordesc_arg
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language._core import builtin
@@ -35,16 +33,6 @@ def await_products(later: int, started: Any, _semantic: Any = None) -> Any:
     first = results[0] if len(started) > 1 else results
     first.handle.set_attr("warpGroupLocal", _semantic.builder.get_unit_attr())
     return results
-
-
-@contextmanager
-def interleaving_assembler(capability: int) -> Iterator[None]:
-    """From 12.9 on, ptxas lets other warps start wgmmas during a run of FMAs. Triton 3.6 keeps it for Blackwell."""
-    get_ptxas_version(capability)  # Triton remembers its first answer, as part of every kernel's key
-    with triton.knobs.nvidia.scope():
-        if _RELEASE < (3, 8):
-            triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell.path
-        yield
 
 
 def encode_tensor_map(descriptor: Any, metadata: dict[str, Any]) -> tuple[Any, ...]:

@@ -5,7 +5,6 @@ cheaper, lets no value trigger a compile, and needs no GPU until the first launc
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -20,7 +19,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import mangle_type
 
 from .card import Card, current_index
-from .compat import bind_launcher, encode_tensor_map, explain, interleaving_assembler
+from .compat import bind_launcher, encode_tensor_map, explain
 from .kernel_cache import compile_checked
 
 
@@ -104,7 +103,6 @@ class Kernel:
         cluster: int = 1,
         shared_bytes: int = 0,
         overlap: bool = True,
-        interleaves: bool = False,
     ) -> None:
         self._types = [leaf for _, leaf in _leaves(types)]
         self._cluster = cluster
@@ -124,8 +122,7 @@ class Kernel:
             "launch_pdl": overlap and card.overlaps_launches,
         }
         try:
-            with interleaving_assembler(card.capability) if interleaves else nullcontext():
-                self.compiled = compile_checked(source, GPUTarget("cuda", card.capability, 32), options)
+            self.compiled = compile_checked(source, GPUTarget("cuda", card.capability, 32), options)
         except Exception as error:
             raise RuntimeError(explain(error)) from error
         self.shared_bytes = max(shared_bytes, self.compiled.metadata.shared)

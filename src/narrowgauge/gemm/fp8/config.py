@@ -21,7 +21,6 @@ BLOCK_TIME = {(64, 64): 0.23, (128, 64): 0.25, (128, 128): 0.42, (256, 128): 0.7
 CLUSTER_TIME = {1: 0.0, 2: 2.0, 4: 4.5}
 HANDOVER_TIME = 0.65  # for each 128 x 128 sums that stream-K passes between blocks
 BYTES_PER_MICROSECOND = 3e6
-LAB: dict = {}
 
 
 def bucket(problem: Problem, shape: Shape) -> int:
@@ -50,7 +49,6 @@ def fitted(
         stream=stream,
         residents=residents,
         stages=16,
-        lab=LAB.get("lab", 16) & ~(16 * (warpgroups == 1)),
     )
     while settings.shared_bytes + HANDOVER_BYTES > card.shared_bytes // residents - RESERVED_BYTES:
         settings = replace(settings, stages=settings.stages - 1)
@@ -60,8 +58,6 @@ def fitted(
 @lru_cache(maxsize=4096)
 def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
     """`shape.rows` is a bucket, of each group's rows."""
-    if "tiled" in LAB:
-        return fitted(problem, card, **LAB["tiled"])
     wide, weight = problem.formats.x_scales is None, _as_product(problem, shape)
     # mma.sync widens codes more cheaply than wgmma, but each of its blocks reads all of x.
     few = wide and shape.width > 4096 and shape.rows * ceil_div(weight.strips, card.processors) <= 8

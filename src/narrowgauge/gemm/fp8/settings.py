@@ -69,13 +69,8 @@ class Tiled(Problem):
     stream: bool
     residents: int
     stages: int = 0
-    lab: int = 0
     helper_registers = 40
     tickets = 32  # more than the segments that can lie between a block's schedule and its stores
-
-    @property
-    def interleaves(self) -> bool:
-        return not self.lab & 32
 
     @property
     def warps(self) -> int:
@@ -115,7 +110,7 @@ class Tiled(Problem):
     @property
     def paired(self) -> bool:
         """See `tickets`."""
-        return self.counted and self.skips and self.parts == 2 and not self.lab & 1024
+        return self.counted and self.skips and self.parts == 2
 
     # These pairs are of x and of the weight.
 
@@ -149,8 +144,8 @@ class Tiled(Problem):
     @property
     def bulk_scales(self) -> tuple[bool, bool]:
         """Whether a block's come in one copy."""
-        wanted = not self.lab & 64 and (not self.swapped or bool(self.lab & 2048 and not self.formats.packed))
-        return wanted and self.dense_scales[0], wanted and self.dense_scales[1] and not self.gated
+        x, w = self.dense_scales
+        return x and not self.swapped, w and not self.swapped and not self.gated
 
     @property
     def scales_lag(self) -> bool:

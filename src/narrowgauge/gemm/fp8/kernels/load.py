@@ -1,4 +1,4 @@
-"""The wgmma kernel's loading warps: SIDE 0 takes x and SIDE 1 the weight. 
+"""The wgmma kernel's loading warps: SIDE 0 takes x and SIDE 1 the weight.
 
 Codes come by TMA, and so do scales that lie together. Others come by cp.async.
 """
@@ -86,7 +86,7 @@ def _load_scales(
         pointers = scale_pointers(operand, group, rows[first % COUNT // 32], blocks)
         real = 128 * blocks < width if S.blocks > 1 else gl.to_tensor(True)
         copy_scales(slots + first * S.slots[SIDE], pointers, real, active)
-    barriers.include_copies(full(stage, S), True if S.lab & 128 else active)
+    barriers.include_copies(full(stage, S), active)
 
 
 @gluon.jit
@@ -142,21 +142,13 @@ def load(operand: Operand, width: gl.tensor, settled: gl.tensor, SIDE: gl.conste
             if SIDE == 0 and step == ticket.admit_step:
                 admit_next_kernel(True)
             block = (ticket.first + step) * S.blocks
-            if S.lab & 256:
-                for box in gl.static_range(len(boxes)):
-                    gl.inline_asm_elementwise(
-                        "{ .reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $2, 0, p; @p cp.async.bulk.prefetch.tensor.3d.L2.global [$1, {$3, $4, $5}]; }",
-                        "=r,l,r,r,r,r", [boxes[box][0], (boxes[box][2] & (step + 2 < ticket.steps)).to(gl.int32), 128 * (block + 2), boxes[box][1], ticket.group * operand.grouped], gl.int32, False, 1)
             barriers.await_phase(free(stage, S), phase)
-            if not S.lab & 2:
-                _load_codes(boxes, ticket.group * operand.grouped, block, stage, SIDE, S)
-            if S.lab & 1 or (S.lab & 512 and SIDE == 1):
-                pass
-            elif S.bulk_scales[SIDE]:
+            _load_codes(boxes, ticket.group * operand.grouped, block, stage, SIDE, S)
+            if S.bulk_scales[SIDE]:
                 _load_run(operand, scale_rows, block, stage, width, SIDE, S)
             elif len(operand.scales):
                 _load_scales(operand, ticket.group, scale_rows, block, stage, width, SIDE, S)
-            barriers.arrive_expecting(full(stage, S), 0 if S.lab & 2 else nbytes)
+            barriers.arrive_expecting(full(stage, S), nbytes)
             stage, phase = barriers.advance(stage, phase, S.stages)
         index += 1
         ticket = await_ticket(index, S)

@@ -108,8 +108,8 @@ def _block_scales(stage: gl.tensor, lag: gl.tensor, PART: gl.constexpr, MMA: gl.
 
 @gluon.jit
 def _multiply_parts(
-    memory: gl.shared_memory_descriptor, ticket: Ticket, stage: gl.tensor, phase: gl.tensor, warpgroup: gl.tensor,
-    PARTS: gl.constexpr, S: gl.constexpr,
+    memory: gl.shared_memory_descriptor, ticket: Ticket, stage: gl.tensor, phase: gl.tensor, PARTS: gl.constexpr,
+    S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """The first PARTS. A product is added just before the next one starts, so that ptxas can prepare that meanwhile.
 
@@ -124,19 +124,11 @@ def _multiply_parts(
         for part in gl.static_range(PARTS):
             totals = _add_products(totals, products, scales, (part + PARTS - 1) % PARTS)
             scales = _block_scales(stage, lag, part, MMA, S)
-            if S.lab & 16:
-                turns.await_turn(warpgroup)
             started: gl.tuple = ()
             for block in gl.static_range(S.blocks):
                 started += (_start_product(memory, stage * S.blocks + block, part, products[block], steps < 0, S),)
-            if S.lab & 16:
-                turns.pass_turn(warpgroup)
             products = await_products(0, started) if S.blocks > 1 else (await_products(0, started),)
         barriers.arrive(free(stage, S), True)
-        if S.lab & 16:
-            for _skipped in gl.static_range(PARTS, S.parts):
-                turns.await_turn(warpgroup)
-                turns.pass_turn(warpgroup)
         stage, phase = barriers.advance(stage, phase, S.stages)
     return _add_products(totals, products, scales, PARTS - 1) if PARTS else totals, stage, phase
 
@@ -146,12 +138,11 @@ def multiply_segment(
     memory: gl.shared_memory_descriptor, ticket: Ticket, stage: gl.tensor, phase: gl.tensor, S: gl.constexpr
 ) -> gl.tuple:
     """Each part's totals, [left, right], and the next stage and phase."""
-    warpgroup = turns.own_warpgroup()
-    own = ticket.token_end - ticket.token - 64 * warpgroup
+    own = ticket.token_end - ticket.token - 64 * turns.own_warpgroup()
     if not S.skips or own > (S.parts - 1) * S.left:
-        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, warpgroup, S.parts, S)
+        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, S.parts, S)
     elif S.parts > 1 and own > 0:
-        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, warpgroup, 1, S)
+        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, 1, S)
     else:
-        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, warpgroup, 0, S)
+        totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, 0, S)
     return totals, stage, phase

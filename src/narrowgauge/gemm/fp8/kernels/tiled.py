@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....device import barriers, cluster_sum, stream_sum, turns, warp_memory
+from ....device import barriers, cluster_sum, stream_sum, warp_memory
 from ....device.arguments import Groups, Target, Work
 from ....device.overlap import await_previous_kernel
 from ....device.registers import cut, join_columns
@@ -35,8 +35,6 @@ def _multiply(
     FINISH: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     await_previous_kernel(True)
-    if S.lab & 16:
-        turns.begin_turns(turns.own_warpgroup())
     index, stage, phase = 0, 0, 0
     barriers.await_phase(full(stage, S), phase)
     ticket = read_ticket(index, S)
@@ -61,8 +59,6 @@ def _multiply(
             ticket = read_ticket(index, S)
         barriers.await_phase(full(S.stages, S), ~index & 1)
         barriers.arrive(free(S.stages, S), True)
-    if S.lab & 16:
-        turns.end_turns(turns.own_warpgroup())
 
 
 @gluon.jit
