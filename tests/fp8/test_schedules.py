@@ -110,6 +110,17 @@ def test_groups(force, name, masked):
     assert torch.equal(ng.grouped_matmul(with_dense_scales(a), b, counts), out)
 
 
+@pytest.mark.parametrize("name", ["few-tiles", "swapped", "square", "largest"])
+def test_counts_are_bounded(force, name):
+    force(name)
+    a = with_dense_scales(random_fp8(901, 400, device="cuda"))
+    b = random_fp8(4, 336, 400, device="cuda", block=TILES, seed=1)
+    for given, used in (([-5, 301, 2**40, 7], [0, 301, 600, 0]), ([0, -1, 0, 0], [0] * 4)):
+        around, out = guarded(901, 336)
+        assert_grouped(ng.grouped_matmul(a, b, torch.tensor(given, device="cuda"), out=out), a, b, used)
+        assert around.isnan().sum() == around.numel() - out.numel()
+
+
 @pytest.mark.parametrize("name", ["swapped", "square", "largest"])
 def test_more_short_tiles_than_a_block_has_tickets(force, name):
     force(name)

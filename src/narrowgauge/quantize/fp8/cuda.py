@@ -39,7 +39,8 @@ def _tile(rows: int, columns: int, block: Block, card: cards.Card) -> tuple[int,
         return BLOCK, BLOCK, 8, 8
     if block == (1, None):
         return 1, min(max(next_power_of_two(columns), 1024), 8192), 4, 8
-    return (32, BLOCK, 4, 32) if rows * ceil_div(columns, BLOCK) > 64 * card.processors else (8, BLOCK, 4, 8)
+    blocks = next_power_of_two(rows) * ceil_div(columns, BLOCK)  # so that a bucket of rows has one kernel
+    return (32, BLOCK, 4, 32) if blocks > 64 * card.processors else (8, BLOCK, 4, 8)
 
 
 def plan(x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool) -> Plan:
