@@ -78,3 +78,9 @@ def place(work: Work, tile: gl.tensor, S: gl.constexpr) -> gl.tuple:
     token_tile, weight_tile = locate(work, tile, work.token_tiles)
     own = weight_tile * S.strips
     return token_tile * work.tile_tokens, gl.minimum(own, work.last_strip), own
+
+
+@gluon.jit
+def whole_tiles_first(work: Work, index: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Reorders a block's segments. Stream-K puts blocks out of step, and after that they read L2 more slowly."""
+    return (index + _shared_span(work)[2]) % count_segments(work, S) if S.stream else index

@@ -1,7 +1,7 @@
 """Summing a tile that stream-K cut between blocks, in a fixed order, through global memory.
 
-The block with the tile's first step owns it. Every other block meets the tile first thing, and each of its warps leaves
-its sums in the block's slot and raises a flag of its own.
+The block with the tile's first step owns it. Every other block meets it before any other shared tile, and each of its
+warps leaves its sums in the block's slot and raises a flag of its own.
 """
 
 from triton.experimental import gluon

@@ -21,6 +21,8 @@ BLOCK_TIME = {(64, 64): 0.23, (128, 64): 0.25, (128, 128): 0.42, (256, 128): 0.7
 CLUSTER_TIME = {1: 0.0, 2: 2.0, 4: 4.5}
 HANDOVER_TIME = 0.65  # for each 128 x 128 sums that stream-K passes between blocks
 BYTES_PER_MICROSECOND = 3e6
+UNSHARED_BYTES_PER_MICROSECOND = 55e3  # from L2 to a processor that is out of step with the others, as in stream-K
+LAB: dict = {}
 
 
 def bucket(problem: Problem, shape: Shape) -> int:
@@ -37,6 +39,8 @@ def fitted(
     cluster: int | None = None, stream: bool = False, residents: int = 1,
 ) -> Tiled:  # fmt: skip
     """With as many stages as there is room for. Without a `cluster`, blocks are persistent."""
+    if swapped:  # those tiles never copy scales in bulk, so one kernel serves every layout
+        problem = replace(problem, dense_scales=(False, False))
     settings = Tiled(
         **{field.name: getattr(problem, field.name) for field in fields(problem)},
         tokens=tokens,
@@ -49,6 +53,7 @@ def fitted(
         stream=stream,
         residents=residents,
         stages=16,
+        lab=(tokens == 256) * LAB.get("lab", int(__import__("os").environ.get("NG_LAB" + "S" * problem.counted, "8"))),
     )
     while settings.shared_bytes + HANDOVER_BYTES > card.shared_bytes // residents - RESERVED_BYTES:
         settings = replace(settings, stages=settings.stages - 1)
@@ -58,6 +63,8 @@ def fitted(
 @lru_cache(maxsize=4096)
 def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
     """`shape.rows` is a bucket, of each group's rows."""
+    if "tiled" in LAB:
+        return fitted(problem, card, **LAB["tiled"])
     wide, weight = problem.formats.x_scales is None, _as_product(problem, shape)
     # mma.sync widens codes more cheaply than wgmma, but each of its blocks reads all of x.
     few = wide and shape.width > 4096 and shape.rows * ceil_div(weight.strips, card.processors) <= 8
@@ -144,9 +151,10 @@ def _microseconds(settings: Tiled, shape: Shape, card: Card) -> float:
     if settings.single_tile:
         return max(tile_time / settings.cluster, reading) + CLUSTER_TIME[settings.cluster] * (1 + size) / 2
     shared = _shared_tiles(settings, tiles, steps, card)
-    waves = ceil_div(tiles - shared, card.processors) + 1.1 * shared / card.processors  # out of step, they miss L2
+    whole_time = ceil_div(tiles - shared, card.processors) * (tile_time + 0.3 * size)
+    shared_time = shared / card.processors * steps * sum(settings.block_bytes) / UNSHARED_BYTES_PER_MICROSECOND
     handovers = (5 + card.processors / shared) * HANDOVER_TIME if shared else 0
-    return max(waves * (tile_time + 0.3 * size), reading) + size * (handovers + 0.3)
+    return max(whole_time + shared_time, reading) + size * (handovers + 0.3)
 
 
 def _token_tiles(tokens: int, problem: Problem, shape: Shape) -> int:

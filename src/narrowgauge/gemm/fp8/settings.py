@@ -69,6 +69,7 @@ class Tiled(Problem):
     stream: bool
     residents: int
     stages: int = 0
+    lab: int = 0
     helper_registers = 40
     tickets = 32  # more than the segments that can lie between a block's schedule and its stores
 
@@ -144,8 +145,7 @@ class Tiled(Problem):
     @property
     def bulk_scales(self) -> tuple[bool, bool]:
         """Whether a block's come in one copy."""
-        x, w = self.dense_scales
-        return x and not self.swapped, w and not self.swapped and not self.gated
+        return self.dense_scales[0], self.dense_scales[1] and not self.gated
 
     @property
     def scales_lag(self) -> bool:

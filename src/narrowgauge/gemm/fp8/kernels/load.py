@@ -91,7 +91,7 @@ def _load_scales(
 
 @gluon.jit
 def _find_run(operand: Operand, ticket: Ticket, SIDE: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """The start and the bytes of the tile's scales for the first block."""
+    """The start and the bytes of the tile's scales for the first block, in whole aligned 16 bytes."""
     if SIDE == 0:
         first, end = ticket.token & -4, ticket.token_end
     else:

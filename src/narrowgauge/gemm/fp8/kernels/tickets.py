@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from ....device.arguments import Groups, Work
 from ....device.groups import count_all, find_group
 from ....device.overlap import await_previous_kernel
-from ....device.schedule import count_segments, locate, segment
+from ....device.schedule import count_segments, locate, segment, whole_tiles_first
 from .signals import Ticket, write_ticket
 
 
@@ -29,7 +29,7 @@ def _deal(
     A group may end in half a tile, and blocks that were dealt many of those would idle. So `paired` tiles are dealt as
     half their tokens by twice their features. Two such neighbours trade halves, and one that is alone makes two halves.
     """
-    tile, first, end = segment(work, index, S)
+    tile, first, end = segment(work, whole_tiles_first(work, index, S), S)
     group, first_tile, first_row, count = find_group(groups, tile // work.weight_tiles, S.dealt[0], S.formats.packed)
     token_tile, weight_tile = locate(work, tile - first_tile * work.weight_tiles, gl.cdiv(count, S.dealt[0]))
     if S.paired:
