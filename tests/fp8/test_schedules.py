@@ -107,7 +107,7 @@ def test_groups(force, name, masked):
     around, out = guarded(*a.shape[:-1], 336)
     assert_grouped(ng.grouped_matmul(a, b, torch.tensor(counts, device="cuda"), out=out), a, b, counts)
     assert around.isnan().sum() == around.numel() - out.numel()
-    assert torch.equal(ng.grouped_matmul(with_dense_scales(a), b, counts), out)
+    assert torch.equal(ng.grouped_matmul(with_dense_scales(a), b, torch.tensor(counts, device="cuda")), out)
 
 
 @pytest.mark.parametrize("name", ["few-tiles", "swapped", "square", "largest"])

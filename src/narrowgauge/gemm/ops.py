@@ -17,18 +17,17 @@ Optional = torch.Tensor | None
 
 
 def _stored(weight: Weight) -> tuple[Any, ...]:
-    """The arguments of `_weight`. The last starts with the weight's shape."""
+    """The arguments of `_weight`. Exported programs store the last, whose third and fourth are the weight's shape."""
     if isinstance(weight, FP8Tensor):
         tensors, traits = flatten(weight)
-        return *tensors, None, None, [*map(int, weight.shape), *traits]
-    bits, group_size, *sizes, small_scales = weight.form
-    return *weight.packed, weight.columns, [*sizes, bits, group_size or 0, int(small_scales)]
+        return *tensors, None, None, [8, 0, *map(int, weight.shape), *traits]
+    return *weight.packed, weight.columns, [int(field or 0) for field in weight.form]
 
 
 def _weight(codes: torch.Tensor, scales: torch.Tensor, zeros: Optional, columns: Optional, form: list[int]) -> Weight:
     if codes.dtype in LARGEST:
-        return unflatten((codes, scales), form[2:])
-    out_features, in_features, width, bits, group_size, small_scales = form
+        return unflatten((codes, scales), form[4:])
+    bits, group_size, out_features, in_features, width, small_scales = form
     described = IntFormat(bits, group_size or None, out_features, in_features, width, bool(small_scales))
     return IntWeight(Planes(codes, scales, zeros), described, columns)
 
@@ -47,8 +46,8 @@ def _linear(
     gated: bool,
     combine: str,
     post: str | None,
-    inputs: str,
     dtype: torch.dtype,
+    inputs: str = "auto",
 ) -> torch.Tensor:
     weight = _weight(codes, scales, zeros, columns, form)
     return dispatch.run(x, weight, bias, residual, None, (activation, gated, combine, post), inputs, dtype)
@@ -56,8 +55,8 @@ def _linear(
 
 @_linear.register_fake
 def _(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    *_, form, _, gated, _, _, _, dtype = arguments
-    return x.new_empty((*x.shape[:-1], form[0] // 2 if gated else form[0]), dtype=dtype)
+    form, _, gated, _, _, dtype = arguments[6:12]
+    return x.new_empty((*x.shape[:-1], form[2] // 2 if gated else form[2]), dtype=dtype)
 
 
 @torch.library.custom_op("narrowgauge::input_gradient", mutates_args=())
@@ -74,7 +73,7 @@ def _input_gradient(
 
 @_input_gradient.register_fake
 def _(upstream: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    return upstream.new_empty((*upstream.shape[:-1], arguments[-1][1]))
+    return upstream.new_empty((*upstream.shape[:-1], arguments[-1][3]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -105,6 +104,6 @@ def linear(
 ) -> torch.Tensor:  # fmt: skip
     stored = _stored(weight)
     if differentiable and not epilogue.affine:  # autograd needs the values that fusing would discard
-        product = _linear(x, bias, None, *stored, *Epilogue(), inputs, torch.float32)
+        product = _linear(x, bias, None, *stored, *Epilogue(), torch.float32, inputs)
         return epilogue.apply(product, None, residual).to(x.dtype)
-    return _linear(x, bias, residual, *stored, *epilogue, inputs, x.dtype)
+    return _linear(x, bias, residual, *stored, *epilogue, x.dtype, inputs)

@@ -22,7 +22,6 @@ CLUSTER_TIME = {1: 0.0, 2: 2.0, 4: 4.5}
 HANDOVER_TIME = 0.65  # for each 128 x 128 sums that stream-K passes between blocks
 BYTES_PER_MICROSECOND = 3e6
 UNSHARED_BYTES_PER_MICROSECOND = 55e3  # from L2 to a processor that is out of step with the others, as in stream-K
-LAB: dict = {}
 
 
 def bucket(problem: Problem, shape: Shape) -> int:
@@ -53,7 +52,6 @@ def fitted(
         stream=stream,
         residents=residents,
         stages=16,
-        lab=(tokens == 256) * LAB.get("lab", int(__import__("os").environ.get("NG_LAB" + "S" * problem.counted, "8"))),
     )
     while settings.shared_bytes + HANDOVER_BYTES > card.shared_bytes // residents - RESERVED_BYTES:
         settings = replace(settings, stages=settings.stages - 1)
@@ -63,8 +61,6 @@ def fitted(
 @lru_cache(maxsize=4096)
 def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
     """`shape.rows` is a bucket, of each group's rows."""
-    if "tiled" in LAB:
-        return fitted(problem, card, **LAB["tiled"])
     wide, weight = problem.formats.x_scales is None, _as_product(problem, shape)
     # mma.sync widens codes more cheaply than wgmma, but each of its blocks reads all of x.
     few = wide and shape.width > 4096 and shape.rows * ceil_div(weight.strips, card.processors) <= 8

@@ -69,7 +69,6 @@ class Tiled(Problem):
     stream: bool
     residents: int
     stages: int = 0
-    lab: int = 0
     helper_registers = 40
     tickets = 32  # more than the segments that can lie between a block's schedule and its stores
 
@@ -107,6 +106,11 @@ class Tiled(Problem):
     def skips(self) -> bool:
         """Whether a warpgroup passes over parts without tokens."""
         return not self.swapped and self.tokens > 64 and not self.single_tile
+
+    @property
+    def reads_scales_late(self) -> bool:
+        """After starting their product. That pays in the largest tile, whose time goes between products."""
+        return self.tokens == 256
 
     @property
     def paired(self) -> bool:

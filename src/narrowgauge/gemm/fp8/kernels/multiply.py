@@ -113,28 +113,24 @@ def _multiply_parts(
 ) -> gl.tuple:  # fmt: skip
     """The first PARTS. A product is added just before the next one starts, so that ptxas can prepare that meanwhile.
 
-    Scales are read before their product starts, as a read would otherwise wait behind it and hold up its second half.
+    Scales are read before a product or after all its wgmmas. Between them, a read would hold up the later ones.
     """
     MMA: gl.constexpr = _mma(S.warps, S.right, S.formats.x_bytes)
     steps, lag = ticket.steps, 4 * (ticket.token & 3) if S.scales_lag else 0
     totals = (gl.zeros([S.left, S.right], gl.float32, MMA),) * S.parts
     products, scales = (totals[0],) * S.blocks, (gl.zeros_like(_block_scales(stage, lag, 0, MMA, S)[0]),) * S.blocks
-    for step in range(gl.maximum(steps, 1), 0, -1):  # a path around the loop makes ptxas serialise the wgmmas
-        if not S.lab & 4 or PARTS == 0:
-            barriers.await_phase(full(stage, S), phase)
+    for _ in range(gl.maximum(steps, 1), 0, -1):  # a path around the loop makes ptxas serialise the wgmmas
+        barriers.await_phase(full(stage, S), phase)
         following, its_phase = barriers.advance(stage, phase, S.stages)
         for part in gl.static_range(PARTS):
             totals = _add_products(totals, products, scales, (part + PARTS - 1) % PARTS)
-            if not S.lab & 8:
+            if not S.reads_scales_late:
                 scales = _block_scales(stage, lag, part, MMA, S)
             started: gl.tuple = ()
             for block in gl.static_range(S.blocks):
                 started += (_start_product(memory, stage * S.blocks + block, part, products[block], steps < 0, S),)
-            if S.lab & 4 and part == PARTS - 1:
-                barriers.await_phase(full(gl.where(step > 1, following, stage), S), gl.where(step > 1, its_phase, phase))
-            elif S.lab & 8:
-                barriers.await_phase(full(stage, S), phase)
-            if S.lab & 8:
+            if S.reads_scales_late:
+                barriers.await_phase(full(stage, S), phase)  # passes at once, but ptxas moves no read above it
                 scales = _block_scales(stage, lag, part, MMA, S)
             products = await_products(0, started) if S.blocks > 1 else (await_products(0, started),)
         barriers.arrive(free(stage, S), True)
