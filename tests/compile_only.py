@@ -64,6 +64,10 @@ def sass(kernel):
 def assert_overlapping_wgmmas(code):
     """When ptxas serialises them, each gets a fence of its own."""
     assert code.count("GMMA.") >= 2 * code.count("WARPGROUP.ARRIVE") > 0
+
+
+def assert_independent_warpgroups(code):
+    """For kernels whose warpgroups share nothing but their ring."""
     assert not re.search(r"WARPGROUP.DEPBAR.*\n.*\n.*BAR.SYNC", code), "warpgroups must not meet after a product"
 
 

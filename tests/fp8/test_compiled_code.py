@@ -7,7 +7,15 @@ import torch
 
 pytest.importorskip("triton")
 
-from compile_only import CARDS, assert_overlapping_wgmmas, compile_only, misencoded_copies, sass, spilled_bytes
+from compile_only import (
+    CARDS,
+    assert_independent_warpgroups,
+    assert_overlapping_wgmmas,
+    compile_only,
+    misencoded_copies,
+    sass,
+    spilled_bytes,
+)
 from fp8_oracle import E4M3, E5M2, ROWS, TILES
 
 import narrowgauge as ng
@@ -63,6 +71,7 @@ def test_hopper(rows, n, k, options):
         assert "HMMA.16816" in code and "LDGSTS.E.BYPASS.128" in code
     else:
         assert_overlapping_wgmmas(code)
+        assert_independent_warpgroups(code)
         assert "STG.E.U16" not in code, "the epilogue's stores are not vectorised"
         maps = re.findall(r"\.param .*tiled_fp8_param_(\d+)\[128\]", kernel.compiled.asm["ptx"])
         assert maps == ["0", "5", "10", "15"], "device.tma finds its maps by these names"

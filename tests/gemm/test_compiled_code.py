@@ -5,7 +5,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from compile_only import CARDS, assert_overlapping_wgmmas, compile_only, sass, spilled_bytes
+from compile_only import (
+    CARDS,
+    assert_independent_warpgroups,
+    assert_overlapping_wgmmas,
+    compile_only,
+    sass,
+    spilled_bytes,
+)
 
 import narrowgauge as ng
 from narrowgauge.gemm import config, cuda, launches
@@ -71,6 +78,7 @@ def test_hopper(rows, n, k, name, full):
         assert "LDGSTS.E.BYPASS.128" in code
     else:
         assert_overlapping_wgmmas(code)
+        assert_independent_warpgroups(code)
         assert "STG.E.U16" not in code, "the epilogue's stores are not vectorised"
 
 
