@@ -119,7 +119,7 @@ def _multiply_parts(
     steps, lag = ticket.steps, 4 * (ticket.token & 3) if S.scales_lag else 0
     totals = (gl.zeros([S.left, S.right], gl.float32, MMA),) * S.parts
     products, scales = (totals[0],) * S.blocks, (gl.zeros_like(_block_scales(stage, lag, 0, MMA, S)[0]),) * S.blocks
-    for _ in range(gl.maximum(steps, 1), 0, -1):  # a path around the loop makes ptxas serialise the wgmmas
+    for _ in range(gl.maximum(steps, 1)):  # a path around the loop makes ptxas serialise the wgmmas
         barriers.await_phase(full(stage, S), phase)
         following, its_phase = barriers.advance(stage, phase, S.stages)
         for part in gl.static_range(PARTS):
