@@ -12,14 +12,18 @@ def thread_index() -> gl.tensor:
     return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
+@gluon.constexpr_function
+def _each_text(instruction: str, count: int) -> str:
+    """One thread does them all. Given an address for each lane, ptxas loops over those, at 30 ns a turn."""
+    each = "".join(f"{instruction.format(f'[$1 + {8 * index}]')};" for index in range(count))
+    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; @p bra done; {each} done: }}"
+
+
 @gluon.jit
 def create(first: gl.tensor, COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> None:
     """So many neighbouring barriers, of 8 bytes each."""
-    thread = thread_index()
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p mbarrier.init.shared.b64 [$1], $3; }",
-        "=r,r,r,r", [first + 8 * thread, (thread < COUNT).to(gl.int32), gl.to_tensor(ARRIVALS)], gl.int32, False, 1,
-    )  # fmt: skip
+    TEXT: gl.constexpr = _each_text("mbarrier.init.shared.b64 {}, $3", COUNT)
+    gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [first, thread_index(), gl.to_tensor(ARRIVALS)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -30,11 +34,8 @@ def fence_proxies() -> None:
 
 @gluon.jit
 def destroy(first: gl.tensor, COUNT: gl.constexpr) -> None:
-    thread = thread_index()
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p mbarrier.inval.shared.b64 [$1]; }",
-        "=r,r,r", [first + 8 * thread, (thread < COUNT).to(gl.int32)], gl.int32, False, 1,
-    )  # fmt: skip
+    TEXT: gl.constexpr = _each_text("mbarrier.inval.shared.b64 {}", COUNT)
+    gl.inline_asm_elementwise(TEXT, "=r,r,r", [first, thread_index()], gl.int32, False, 1)
 
 
 @gluon.jit

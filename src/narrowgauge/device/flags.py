@@ -15,6 +15,16 @@ def raise_flag(flag: gl.tensor, raised: gl.tensor) -> None:
 
 
 @gluon.jit
+def draw(counter: gl.tensor, raised: gl.tensor, draws: gl.tensor) -> gl.tensor:
+    """The next number, of so many `draws` in all. The counter is a flag that one block raises, and the last lowers."""
+    number = gl.to_tensor(-1).to(gl.int64)
+    while number.to(gl.uint64) >= draws.to(gl.uint64):
+        number = gl.atomic_add(counter, 1, sem="relaxed") - raised
+    gl.store(counter, 0, number == draws - 1)
+    return number.to(gl.int32)
+
+
+@gluon.jit
 def await_flag(flag: gl.tensor, raised: gl.tensor, active: gl.tensor) -> None:
     """And lower it. Each `active` lane may have another."""
     gl.inline_asm_elementwise(

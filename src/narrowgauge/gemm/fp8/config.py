@@ -21,7 +21,7 @@ BLOCK_TIME = {(64, 64): 0.23, (128, 64): 0.25, (128, 128): 0.42, (256, 128): 0.7
 CLUSTER_TIME = {1: 0.0, 2: 2.0, 4: 4.5}
 HANDOVER_TIME = 0.65  # for each 128 x 128 sums that stream-K passes between blocks
 BYTES_PER_MICROSECOND = 3e6
-UNSHARED_BYTES_PER_MICROSECOND = 55e3  # from L2 to a processor that is out of step with the others, as in stream-K
+UNSHARED_BYTES_PER_MICROSECOND = 44e3  # from L2 to a processor that is out of step with the others, as in stream-K
 
 
 def bucket(problem: Problem, shape: Shape) -> int:
@@ -119,8 +119,8 @@ def _options(problem: Problem, shape: Shape, card: Card) -> Iterator[Tiled]:
         ways = [(size, False) for size in CLUSTER_TIME if tiles * size <= card.processors * (0.85 if size > 2 else 1)]
         if tokens == 256:
             ways = []
-        if not small and (tokens < 256 or _takes_largest_tile(problem)):
-            ways += [(0, False), (0, True)][: features // 64]
+        if features == 128 and (tokens < 256 or _takes_largest_tile(problem)):
+            ways += [(0, False), (0, True)]
         blocks = 2 if (tokens, features) == (128, 64) and not problem.by_row else 1
         for cluster, stream in ways:
             if cluster < 2 or shape.width >= 512 * cluster:

@@ -140,7 +140,7 @@ def bind(
         return Bound(few_rows_fp8, device, arguments, settings, blocks, Tensors._fields, None, (formats, finish)), False
     clusters, work = config.tiled_grid(settings, shape, card)
     sharing = clusters * bool(work.shared_tiles)
-    scratch = Scratch(sharing * settings.tokens * settings.features, sharing * settings.warps)
+    scratch = Scratch(sharing * settings.tokens * settings.features, sharing * settings.warps + settings.draws)
     maps = _maps("x", x.codes, settings.boxes[0]) + _maps("w", w.codes, settings.boxes[1])
     arguments = maps, *operands, Work._make(map(integer, work)), *target, integer(zero_unused * len(out) * rows)
     return Bound(tiled_fp8, device, arguments, settings, clusters, Tensors._fields, scratch, (finish,)), True

@@ -70,7 +70,16 @@ class Tiled(Problem):
     residents: int
     stages: int = 0
     helper_registers = 40
-    tickets = 32  # more than the segments that can lie between a block's schedule and its stores
+
+    @property
+    def tickets(self) -> int:
+        """More than the segments that can lie between a block's schedule and its stores."""
+        return 2 if self.single_tile else 32
+
+    @property
+    def draws(self) -> bool:
+        """Whether a block takes whichever tile is next. Uneven tiles, dealt in turn, would put blocks out of step."""
+        return self.counted and not self.swapped
 
     @property
     def warps(self) -> int:

@@ -1,6 +1,6 @@
 """`quantize_fp8` on an NVIDIA GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -14,7 +14,9 @@ from ...runtime.plans import Plan
 from ...runtime.sizes import ceil_div, next_power_of_two
 from ...runtime.strides import is_aligned
 from . import reference
-from .kernel import quantize
+from .kernel import measure, quantize
+
+NAMES = "x", "data", "scales", "largest"
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def _as_matrices(tensor: torch.Tensor) -> torch.Tensor | None:
 
 class Quantize(cards.OnDevice):
     def __init__(self, x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool, card: cards.Card) -> None:
-        self._device, self._block, shape = x.device.index, block, fp8_format.scales_shape(x.shape, block)
+        self._device, shape = x.device.index, fp8_format.scales_shape(x.shape, block)
         self._data = tuple(x.shape), fp8_format.data_strides(x.shape), dtype
         self._scales = shape, fp8_format.scale_strides(shape, block), torch.float32
         self._copies = _as_matrices(x) is None
@@ -89,12 +91,16 @@ class Quantize(cards.OnDevice):
             view("x", source, aligned),
             view("data", data, True),
             view("scales", scales),
-            view("largest", torch.empty_like(scales) if self._measures else None),
+            view("largest", scales if self._measures else None),
             (integer(rows), integer(columns, 8 if aligned else 1)),
             tuple(integer(30 if size is None else size.bit_length() - 1) for size in block),
         )
         blocks = matrices * ceil_div(rows, height) * (1 if sweeps else ceil_div(columns, width))
-        self._bound = Bound(quantize, self._device, arguments, settings, blocks, ("x", "data", "scales", "largest"))
+        self._bound = Bound(quantize, self._device, arguments, settings, blocks, NAMES)
+        if self._measures:
+            wide = replace(settings, rows=BLOCK, warps=8, vector=8, largest=0.0, power_of_two=False)
+            blocks = matrices * ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK)
+            self._measure = Bound(measure, self._device, (arguments[0], *arguments[3:]), wide, blocks, NAMES)
 
     def _blanks(self) -> list[torch.Tensor]:
         return [torch.empty_strided(*size[:2], dtype=size[2], device="meta") for size in (self._data, self._scales)]
@@ -102,7 +108,10 @@ class Quantize(cards.OnDevice):
     def _run(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self._copies:
             x = x.detach().contiguous()
-        largest = reference.largest_magnitudes(x.detach(), self._block).contiguous() if self._measures else None
         data, scales = cards.allocate(*self._data), cards.allocate(*self._scales)
-        self._bound(cards.current_stream(self._device), (x, data, scales, largest))
+        stream, largest = cards.current_stream(self._device), None
+        if self._measures:
+            largest = cards.allocate(*self._scales).zero_()
+            self._measure(stream, (x, None, None, largest))
+        self._bound(stream, (x, data, scales, largest))
         return data, scales

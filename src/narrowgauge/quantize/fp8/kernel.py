@@ -77,6 +77,31 @@ def divide(values: gl.tensor, scale: gl.tensor, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _find_tile(index: gl.tensor, size: gl.tuple, S: gl.constexpr) -> gl.tuple:
+    """Its matrix, its first row and its first column."""
+    across, down = 1 if S.sweeps else gl.cdiv(size[1], S.columns), gl.cdiv(size[0], S.rows)
+    band = index // across
+    return band // down, band % down * S.rows, index % across * S.columns
+
+
+@gluon.jit
+def measure(x: View, largest: View, size: gl.tuple, shifts: gl.tuple, S: gl.constexpr) -> None:
+    """Raises the `largest` magnitudes of blocks that span tiles. Their bits are ordered as they are, with NaN on top.
+
+    It runs backwards, so that what it read last is still in L2 when `quantize` starts.
+    """
+    LAYOUT: gl.constexpr = _layout(S.columns, S.vector, S.warps)
+    admit_next_kernel(S.overlap)
+    matrix, top, first = _find_tile(gl.num_programs(0) - 1 - gl.program_id(0), size, S)
+    rows = top + gl.arange(0, S.rows, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = first + gl.arange(0, S.columns, gl.SliceLayout(0, LAYOUT))[None, :]
+    await_previous_kernel(S.overlap)
+    found = gl.reduce(_folded(_load(x, matrix, rows, columns, size, S), S.vector), None, _larger)
+    place = cell(largest, (matrix, top >> shifts[0], first >> shifts[1])).to(gl.pointer_type(gl.int32))
+    gl.atomic_max(place, found.to(gl.int32, bitcast=True) & 0x7FFFFFFF, sem="relaxed")
+
+
+@gluon.jit
 def quantize(
     x: View, data: View, scales: View, largest: View, size: gl.tuple, shifts: gl.tuple, S: gl.constexpr
 ) -> None:  # fmt: skip
@@ -84,9 +109,8 @@ def quantize(
     LAYOUT: gl.constexpr = _layout(S.columns, S.vector, S.warps)
     DTYPE: gl.constexpr = data.start.dtype.element_ty
     admit_next_kernel(S.overlap)
-    across, down = 1 if S.sweeps else gl.cdiv(size[1], S.columns), gl.cdiv(size[0], S.rows)
-    band, first = gl.program_id(0) // across, gl.program_id(0) % across * S.columns
-    matrix, row = band // down, band % down * S.rows + gl.arange(0, S.rows, gl.SliceLayout(1, LAYOUT))
+    matrix, top, first = _find_tile(gl.program_id(0), size, S)
+    row = top + gl.arange(0, S.rows, gl.SliceLayout(1, LAYOUT))
     rows, columns = row[:, None], first + gl.arange(0, S.columns, gl.SliceLayout(0, LAYOUT))[None, :]
     place = matrix, row >> shifts[0], first >> shifts[1]
     await_previous_kernel(S.overlap)

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....device.arguments import Groups, Work
+from ....device.flags import draw
 from ....device.groups import count_all, find_group
 from ....device.overlap import await_previous_kernel
 from ....device.schedule import count_segments, locate, segment, whole_tiles_first
@@ -21,15 +22,15 @@ def count_tiles(work: Work, groups: Groups, S: gl.constexpr) -> Work:
 
 @gluon.jit
 def _deal(
-    work: Work, groups: Groups, features: gl.tensor, index: gl.tensor, last: gl.tensor, written: gl.tensor,
+    work: Work, groups: Groups, features: gl.tensor, part: gl.tuple, last: gl.tensor, written: gl.tensor,
     S: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """The tickets for one of this block's turns.
+    """The tickets for one of this block's turns, which is a `schedule.segment`.
 
     A group may end in half a tile, and blocks that were dealt many of those would idle. So `paired` tiles are dealt as
     half their tokens by twice their features. Two such neighbours trade halves, and one that is alone makes two halves.
     """
-    tile, first, end = segment(work, whole_tiles_first(work, index, S), S)
+    tile, first, end = part
     group, first_tile, first_row, count = find_group(groups, tile // work.weight_tiles, S.dealt[0], S.formats.packed)
     token_tile, weight_tile = locate(work, tile - first_tile * work.weight_tiles, gl.cdiv(count, S.dealt[0]))
     if S.paired:
@@ -47,16 +48,35 @@ def _deal(
 
 
 @gluon.jit
+def _next_segment(work: Work, turn: gl.tensor, scratch: gl.tuple, S: gl.constexpr) -> gl.tuple:
+    """The segment, whether there is one, and whether it is likely the block's last."""
+    if S.draws:
+        tile, tiles = gl.program_id(0), work.token_tiles * work.weight_tiles
+        if turn > 0:
+            await_previous_kernel(True)
+            tile = gl.num_programs(0) + draw(scratch[1], scratch[2], tiles)
+        return (tile, gl.to_tensor(0), work.steps), tile < tiles, tile + gl.num_programs(0) >= tiles
+    else:
+        turns = count_segments(work, S)
+        return segment(work, whole_tiles_first(work, turn, S), S), turn < turns, turn == turns - 1
+
+
+@gluon.jit
 def issue_tickets(
-    work: Work, groups: Groups, features: gl.tensor, progress: gl.tuple, stored: gl.tensor, S: gl.constexpr
-) -> gl.tuple:
+    work: Work, groups: Groups, features: gl.tensor, progress: gl.tuple, stored: gl.tensor, scratch: gl.tuple,
+    S: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
     """Enough to keep the ring full once so many tiles are `stored`. `progress` counts turns and tickets."""
-    index, written = progress
-    turns = count_segments(work, S)
-    while ((written - stored - 3) * work.steps < S.stages) & (index <= turns):
-        if index < turns:
-            written = _deal(work, groups, features, index, index == turns - 1, written, S)
+    turn, written = progress
+    ahead = S.stages + gl.minimum(2 * work.steps, 8)  # steps, to last through the next store
+    while ((written - stored - 1) * work.steps < ahead) & (turn >= 0):
+        part, real, last = _next_segment(work, turn, scratch, S)
+        if real:
+            turn, written = turn + 1, _deal(work, groups, features, part, last, written, S)
+            if S.draws and part[0] == 0:
+                await_previous_kernel(True)
+                gl.store(scratch[1], scratch[2])
         else:
             write_ticket(written, Ticket(*(gl.to_tensor(0),) * 8), S)
-        index += 1
-    return index, written
+            turn = -1
+    return turn, written

@@ -63,10 +63,11 @@ def _multiply(
 
 @gluon.jit
 def _schedule_and_store(
-    work: Work, groups: Groups, zeroed: gl.tensor, target: Target, group_stride: gl.tensor, S: gl.constexpr
-) -> None:
+    work: Work, groups: Groups, zeroed: gl.tensor, target: Target, group_stride: gl.tensor, scratch: gl.tuple,
+    S: gl.constexpr,
+) -> None:  # fmt: skip
     work, index = count_tiles(work, groups, S), gl.to_tensor(0)
-    progress = issue_tickets(work, groups, target.half, (index, index), index, S)
+    progress = issue_tickets(work, groups, target.half, (index, index), index, scratch, S)
     if S.single_tile:
         cluster_sum.stand_by(S)
     else:
@@ -80,7 +81,7 @@ def _schedule_and_store(
             warp_memory.converge()
             barriers.arrive(full(S.stages, S), True)
             index += 1
-            progress = issue_tickets(work, groups, target.half, progress, index, S)
+            progress = issue_tickets(work, groups, target.half, progress, index, scratch, S)
             barriers.await_phase(free(S.stages, S), index & 1)
             ticket = read_ticket(index, S)
 
@@ -101,7 +102,7 @@ def tiled_fp8(
     gl.warp_specialize(
         [
             (_multiply, (memory, work, target, group_stride, scratch, FINISH, S)),
-            (_schedule_and_store, (work, groups, zeroed, target, group_stride, S)),
+            (_schedule_and_store, (work, groups, zeroed, target, group_stride, scratch, S)),
             (load, (w, width, settled, gl.constexpr(1), S)),
             (load, (x, width, settled, gl.constexpr(0), S)),
         ],
