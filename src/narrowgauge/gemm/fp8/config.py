@@ -181,5 +181,5 @@ def tiled_grid(settings: Tiled, shape: Shape, card: Card) -> tuple[int, Work]:
         last_strip=0,
         steps=steps,
         shared_tiles=shared,
-        lead=6 if settings.residents > 1 else steps,  # any earlier, the next kernel's loads would delay this one's
+        lead=3 if settings.residents > 1 else steps,  # any earlier, the next kernel's loads would delay this one's
     )
