@@ -73,6 +73,7 @@ def test_hopper(rows, n, k, options):
         assert_overlapping_wgmmas(code)
         assert_independent_warpgroups(code)
         assert "STG.E.U16" not in code, "the epilogue's stores are not vectorised"
+        assert not re.search(r"SYNCS.EXCH.*\n.*\n.*BRA.U.ANY", code), "barriers are created lane by lane"
         maps = re.findall(r"\.param .*tiled_fp8_param_(\d+)\[128\]", kernel.compiled.asm["ptx"])
         assert maps == ["0", "5", "10", "15"], "device.tma finds its maps by these names"
 

@@ -32,7 +32,8 @@ def test_any_shape_gets_workable_settings(card, op, scales, flags, out_bytes, sh
         assert chosen.stages >= 1
         return
     clusters, work = config.tiled_grid(chosen, shape, card)
-    assert card.hopper and 2 <= chosen.stages <= chosen.tickets // 2 and clusters >= 1
+    assert card.hopper and chosen.stages >= 2 and clusters >= 1
+    assert chosen.single_tile or chosen.stages <= chosen.tickets // 2
     assert work.steps >= chosen.cluster and chosen.tokens % chosen.cluster == 0
     assert not work.shared_tiles or work.shared_tiles * work.steps >= clusters
     assert work.shared_tiles <= work.token_tiles * work.weight_tiles

@@ -21,7 +21,7 @@ def captured(run):
     return graph, result
 
 
-@pytest.mark.parametrize("rows", [40, 900])
+@pytest.mark.parametrize("rows", [40, 900, 30000])
 def test_a_graph_follows_the_splits(rows):
     x, b = randn(rows, 256, device="cuda"), random_fp8(4, 144, 256, device="cuda", block=TILES).prepare()
     counts, listed = torch.zeros(4, dtype=torch.int32, device="cuda"), [rows - 3, 0, 1, 2]
