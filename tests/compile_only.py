@@ -9,7 +9,9 @@ from unittest import mock
 import torch
 import triton
 
+import narrowgauge as ng
 from narrowgauge.formats import fragments, int_weight
+from narrowgauge.formats.fp8_format import scale_strides, scales_shape
 from narrowgauge.runtime import card, launch
 
 CARDS = {
@@ -48,6 +50,14 @@ def compile_only(capability):
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
         yield kernels
+
+
+def blank_fp8(*shape, block, dtype=torch.float8_e4m3fn):
+    """Never read, so it need not be filled."""
+    blocks = scales_shape(shape, block)
+    return ng.FP8Tensor(
+        torch.empty(shape, dtype=dtype), torch.empty_strided(blocks, scale_strides(blocks, block)), block
+    )
 
 
 def _dump(kernel, flag):

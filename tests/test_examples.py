@@ -1,3 +1,4 @@
+import json
 import re
 import runpy
 from pathlib import Path
@@ -33,3 +34,11 @@ def test_every_example_in_the_attention_manual():
         exec(code, names)
     assert names["y"].isfinite().all() and names["y"].any()
     torch.testing.assert_close(names["merged"], names["y"], atol=2**-8, rtol=2**-6)
+
+
+def test_training_in_fp8_follows_bf16(device, tmp_path):
+    sizes = ["--steps", "20", "--width", "128", "--layers", "1", "--batch", "8", "--context", "32"]
+    main = runpy.run_path(str(ROOT / "examples" / "train_moe.py"))["main"]
+    main([*sizes, "--device", device, "--output", str(tmp_path / "losses.json")])
+    fp8, bf16 = json.loads((tmp_path / "losses.json").read_text()).values()
+    assert fp8 != bf16 and fp8[-1] < 0.8 * fp8[0] and abs(fp8[-1] / bf16[-1] - 1) < 0.01

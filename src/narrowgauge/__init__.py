@@ -6,12 +6,16 @@ from .attention.cache import KVCache
 from .attention.rope import Rope
 from .formats.fp8_tensor import FP8Tensor
 from .formats.int_weight import IntWeight
+from .formats.split_tensor import SplitTensor
 from .gemm.api import linear
-from .gemm.fp8.api import grouped_matmul, matmul
+from .gemm.fp8.api import grouped_matmul, matmul, weight_gradient
 from .models.load import load
 from .models.quantize import quantize_model
+from .moe.api import moe
+from .moe.routing import Routing, combine, permute
 from .nn.config import FP8Config, IntConfig
 from .quantize.fp8.api import quantize_fp8
+from .quantize.split.api import split_quantize
 from .quantize.weights import quantize_weight
 
 __all__ = [
@@ -21,15 +25,22 @@ __all__ = [
     "IntWeight",
     "KVCache",
     "Rope",
+    "Routing",
+    "SplitTensor",
     "attention",
+    "combine",
     "grouped_matmul",
     "linear",
     "load",
     "matmul",
     "merge_attention",
+    "moe",
     "nn",
+    "permute",
     "quantize_fp8",
     "quantize_model",
     "quantize_weight",
     "reference",
+    "split_quantize",
+    "weight_gradient",
 ]

@@ -11,6 +11,7 @@ from compile_only import (
     CARDS,
     assert_independent_warpgroups,
     assert_overlapping_wgmmas,
+    blank_fp8,
     compile_only,
     misencoded_copies,
     sass,
@@ -18,9 +19,7 @@ from compile_only import (
 )
 from fp8_oracle import E4M3, E5M2, ROWS, TILES
 
-import narrowgauge as ng
 from narrowgauge.device.upload import upload
-from narrowgauge.formats.fp8_format import scale_strides, scales_shape
 from narrowgauge.gemm.epilogue import Epilogue
 from narrowgauge.gemm.fp8.cuda import Product
 from narrowgauge.quantize.fp8 import cuda as quantizer
@@ -29,17 +28,9 @@ from narrowgauge.runtime.card import RESERVED_BYTES
 BF16 = torch.bfloat16
 
 
-def blank(*shape, block, dtype=E4M3):
-    """Never read, so it need not be filled."""
-    blocks = scales_shape(shape, block)
-    return ng.FP8Tensor(
-        torch.empty(shape, dtype=dtype), torch.empty_strided(blocks, scale_strides(blocks, block)), block
-    )
-
-
 def compile_product(capability, rows, n, k, groups=0, wide=False, gated=False, block=TILES, dtype=BF16):
-    a = torch.empty(rows, k, dtype=BF16) if wide else blank(rows, k, block=ROWS)
-    b, counts = blank(*(groups,) * bool(groups), n, k, block=block), torch.empty(groups).int() if groups else None
+    a = torch.empty(rows, k, dtype=BF16) if wide else blank_fp8(rows, k, block=ROWS)
+    b, counts = blank_fp8(*(groups,) * bool(groups), n, k, block=block), torch.empty(groups).int() if groups else None
     epilogue, bias = (Epilogue("silu", True), torch.empty(n, dtype=BF16)) if gated else (Epilogue(), None)
     with compile_only(capability) as kernels:
         product = Product(a, b, (rows, n >> gated), dtype, epilogue, counts=counts, bias=bias, flat=not groups)
@@ -93,7 +84,7 @@ def test_few_rows_is_portable(capability, options):
 def test_the_small_kernels_are_portable(capability, block, dtype):
     x = torch.empty(4096, 16384, dtype=BF16)
     with compile_only(capability) as kernels:
-        quantizer.plan(x, block, dtype, False)(x)
+        quantizer.plan(x, block, dtype, False, None)(x)
     assert spilled_bytes(kernels[0]) == 0 and "LDG.E.128" in sass(kernels[0])
 
 

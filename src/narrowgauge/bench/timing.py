@@ -12,7 +12,7 @@ CALLS_PER_GRAPH = 24
 REPLAYS = 7
 TOLERANCE = 2**-6  # of a row's norm: two roundings to bf16, with room
 Record = dict[str, Any]
-Call = Callable[[], torch.Tensor]
+Call = Callable[[], Any]
 
 
 class Contender(NamedTuple):
@@ -31,8 +31,8 @@ def copies(nbytes: int) -> int:
     return max(2, min(64, -(-COLD_BYTES // nbytes)))
 
 
-def _capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, int]:
-    stream, graph, rounds = torch.cuda.Stream(), torch.cuda.CUDAGraph(), -(-CALLS_PER_GRAPH // len(calls))
+def _capture(calls: Sequence[Call], least: int) -> tuple[torch.cuda.CUDAGraph, int]:
+    stream, graph, rounds = torch.cuda.Stream(), torch.cuda.CUDAGraph(), -(-least // len(calls))
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         for call in calls:
@@ -46,9 +46,9 @@ def _capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, int]:
     return graph, rounds * len(calls)
 
 
-def gpu_us(sides: Sequence[Sequence[Call]]) -> list[float]:
+def gpu_us(sides: Sequence[Sequence[Call]], calls: int = CALLS_PER_GRAPH) -> list[float]:
     """Each side's median time per call. Sides take turns, in rotating order, because a card slows as it heats."""
-    graphs = [_capture(calls) for calls in sides]
+    graphs = [_capture(side, calls) for side in sides]
     times: list[list[float]] = [[] for _ in sides]
     for replay in range(REPLAYS):
         for turn in range(len(sides)):

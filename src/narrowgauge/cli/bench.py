@@ -30,10 +30,10 @@ def _count(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "op", nargs="?", choices=["linear", "attention", "fp8"], default="linear", help="default: linear"
+        "op", nargs="?", choices=["linear", "attention", "fp8", "moe"], default="linear", help="default: linear"
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="also write the results as JSON")
-    named = parser.add_argument_group("for attention and fp8")
+    named = parser.add_argument_group("for attention, fp8 and moe")
     named.add_argument("--cases", nargs="+", metavar="PATTERN", default=["*"], help="such as '64x*' or 'matmul-16-*'")
     linear = parser.add_argument_group("for linear")
     linear.add_argument(
@@ -80,6 +80,15 @@ def _fp8(args: argparse.Namespace, limits: Any) -> Iterator[Record]:
     yield from fp8.quantizing([name for name in fp8.QUANTIZED if name in wanted], limits)
 
 
+def _moe(args: argparse.Namespace, limits: Any) -> Iterator[Record]:
+    from ..bench import moe, moe_training
+
+    suites = {**moe_training.suites(), **moe.suites()}
+    for name in _matching(list(suites), args.cases):
+        yield {"case": name} | suites[name](limits)
+        torch.cuda.empty_cache()
+
+
 def _attention(args: argparse.Namespace, limits: Any) -> Iterator[Record]:
     from ..bench import attention, attention_cases
 
@@ -114,6 +123,7 @@ def run(args: argparse.Namespace) -> int:
         "linear": (_linear, linear_peers.versions),
         "attention": (_attention, attention_peers.versions),
         "fp8": (_fp8, fp8_peers.versions),
+        "moe": (_moe, lambda: fp8_peers.versions() | linear_peers.versions()),
     }[args.op]
     versions |= peer_versions() | ({"dtype": args.dtype} if is_linear else {})
     setup = {"card": torch.cuda.get_device_name(), **versions, **limits._asdict()}

@@ -53,3 +53,13 @@ class Groups(NamedTuple):
     counts: Any  # of their rows: a view, or nothing if each has all `rows`
     number: Any
     rows: Any  # of each, or of all together if they are packed
+    owners: Any = ()  # in place of counts: each row's group, which makes every row a tile of its own
+    depths: Any = ()  # if the groups follow one another along K instead: `Groups` that says how
+    fresh: Any = ()  # whether the previous kernel may still be writing these
+
+
+class Gather(NamedTuple):
+    """Where a product's rows are in x."""
+
+    slots: Any  # each row's, or nothing if that is the row itself
+    share: Any  # neighbouring slots that take the same row of x

@@ -25,6 +25,16 @@ class Finish:
 
 
 @gluon.jit
+def target_of_expert(target: Target, expert: gl.tensor, FINISH: gl.constexpr) -> Target:
+    """Each has channel scales for whole strips."""
+    if FINISH.channel_scales:
+        scales = target.channel_scales + expert.to(gl.int64) * (16 * gl.cdiv(target.height, 16))
+        return Target(*target[:6], scales, *target[7:])
+    else:
+        return target
+
+
+@gluon.jit
 def _columns(
     target: Target, corner: gl.tuple, HALF: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tuple:

@@ -69,18 +69,6 @@ def locate(work: Work, tile: gl.tensor, token_tiles: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def place(work: Work, tile: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    """The tile's first token, the first strip that it loads, and the first that it stores.
-
-    TMA is several times slower past a tensor's edge. So tokens are spread evenly over their tiles, and the weight's
-    last tile steps back over strips that its neighbour stores.
-    """
-    token_tile, weight_tile = locate(work, tile, work.token_tiles)
-    own = weight_tile * S.strips
-    return token_tile * work.tile_tokens, gl.minimum(own, work.last_strip), own
-
-
-@gluon.jit
 def whole_tiles_first(work: Work, index: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """Reorders a block's segments. Stream-K puts blocks out of step, and after that they read L2 more slowly."""
     return (index + _shared_span(work)[2]) % count_segments(work, S) if S.stream else index

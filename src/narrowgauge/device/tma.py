@@ -6,15 +6,12 @@ A kernel takes its `runtime.binding.ByteMap`s as its first arguments. Boxes are 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-
-@gluon.constexpr_function
-def _find_text(kernel: str, index: int) -> str:
-    return f"{{ .reg .b64 a; mov.b64 a, {kernel}_param_{5 * index}; cvta.param.u64 $0, a; }}"  # each is five parameters
+from .upload import find_parameter
 
 
 @gluon.jit
 def find_map(KERNEL: gl.constexpr, INDEX: gl.constexpr) -> gl.tensor:
-    return gl.inline_asm_elementwise(_find_text(KERNEL, INDEX), "=l", [], gl.int64, True, 1)
+    return find_parameter(KERNEL, 5 * INDEX)  # each is five parameters
 
 
 @gluon.jit

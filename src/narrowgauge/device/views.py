@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .arguments import View
+from .arguments import Matrix, View
 
 
 @gluon.jit
@@ -13,6 +13,12 @@ def cell(view: View, indices: gl.tuple) -> gl.tensor:
     for axis in gl.static_range(len(indices)):
         pointer += gl.to_tensor(indices[axis]).to(gl.int64) * view.strides[axis]
     return pointer
+
+
+@gluon.jit
+def matrix_of(first: Matrix, index: gl.tensor) -> Matrix:
+    """Among matrices that follow one another."""
+    return Matrix(first.start + index.to(gl.int64) * first.height * first.stride, *first[1:])
 
 
 @gluon.jit

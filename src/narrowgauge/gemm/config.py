@@ -69,6 +69,38 @@ def few_rows(tokens: int, weight: Product, card: Card) -> FewRows:
     return replace(chosen, early=early, window=max(in_flight // (chosen.warps * strips * chosen.word_bytes), 1))
 
 
+def packed_tiles(rows: int, groups: int, tokens: int) -> int:
+    """The most tiles of so many tokens that groups can have."""
+    return min(rows, (rows + groups * (tokens - 1)) // tokens)
+
+
+LAB: dict = {}
+
+
+def few_rows_for_experts(mean: int, owned: bool, weight: Product, card: Card) -> FewRows:
+    """For a bucket of the experts' mean rows. Blocks are small, so that some load while others find their rows."""
+    tokens, strips, warps, residents = 1 if owned else min(4 * mean, 16), 16 // weight.bits, 4, 4
+    settings = FewRows.of(weight, tokens, strips, warps, 0, residents, card.overlaps_launches)
+    stage = warps * settings.stage_bytes
+    residents = min(residents, card.shared_bytes // (2 * stage + RESERVED_BYTES))
+    room = (card.shared_bytes // residents - RESERVED_BYTES) // stage
+    return replace(settings, residents=residents, stages=min(room, ceil_div(weight.width, warps * FewRows.run), 6))
+
+
+@lru_cache(maxsize=4096)
+def choose_for_experts(mean: int, owned: bool, gathers: bool, weight: Product, card: Card) -> FewRows | ManyRows:
+    if "few" in LAB:
+        return FewRows.of(weight, *LAB["few"], True)
+    if not LAB and (owned or mean <= 2 or not card.hopper):
+        return few_rows_for_experts(mean, owned, weight, card)
+    tokens = min(max(2 * mean, 32), 256)
+    strips, residents = 4 if weight.bits == 8 and tokens <= 64 else 8, 2 if tokens <= 64 else 1
+    if "many" in LAB:
+        tokens, strips, residents = LAB["many"]
+    settings = replace(ManyRows.of(weight, tokens, strips, 1, 1, False, residents), uneven=True, gathers=gathers)
+    return _with_stages(settings, card)
+
+
 def few_rows_grid(settings: FewRows, rows: int, weight: Product, card: Card) -> tuple[int, int]:
     """The blocks, and the step at which they admit the next kernel (before the first if negative).
 
@@ -86,6 +118,13 @@ def shared_room(settings: ManyRows, card: Card) -> int:
     return card.shared_bytes // settings.residents - RESERVED_BYTES - 1024
 
 
+def _with_stages(settings: ManyRows, card: Card) -> ManyRows:
+    transposing = 0 if settings.single_tile else 16 * settings.strips * min(settings.tokens, 64)
+    room = shared_room(settings, card) - transposing - 400  # the last is for the barriers
+    stages = (room - settings.spare_stages * settings.x_bytes) // (settings.x_bytes + settings.weight_bytes)
+    return replace(settings, stages=min(stages, 16) // settings.teams * settings.teams)
+
+
 def _many_rows_options(rows: int, weight: Product, card: Card) -> Iterator[ManyRows]:
     widest = min(rows, 256)
     for tokens, strips, teams, cluster, stream, residents in product(
@@ -94,11 +133,8 @@ def _many_rows_options(rows: int, weight: Product, card: Card) -> Iterator[ManyR
         option = ManyRows.of(weight, tokens, strips, teams, cluster, stream, residents)
         if not _suits(option, rows, weight, card):
             continue
-        transposing = 0 if option.single_tile else 16 * strips * min(tokens, 64)
-        room = shared_room(option, card) - transposing - 400  # the last is for the barriers
-        stages = min(room // (2 * tokens * option.step + option.weight_bytes), 16) // teams * teams
-        if stages >= 3:
-            yield replace(option, stages=stages)
+        if (option := _with_stages(option, card)).stages >= 3:
+            yield option
 
 
 def _suits(option: ManyRows, rows: int, weight: Product, card: Card) -> bool:
@@ -151,6 +187,22 @@ def many_rows_grid(settings: ManyRows, rows: int, weight: Product, card: Card) -
         last_strip=max(weight.strips - settings.strips, 0),
         steps=ceil_div(weight.width, settings.step),
         shared_tiles=shared_tiles,
+        lead=min(settings.stages - 2, 10),
+    )
+
+
+def experts_grid(settings: ManyRows, token_tiles: int, weight: Product, card: Card) -> tuple[int, Work]:
+    """For at most so many `token_tiles`."""
+    weight_tiles = ceil_div(weight.strips, settings.strips)
+    return min(token_tiles * weight_tiles, card.processors * settings.residents), Work(
+        token_tiles=token_tiles,
+        weight_tiles=weight_tiles,
+        band=1024 // settings.tokens,
+        tile_tokens=settings.tokens,
+        loaded_tokens=settings.tokens,
+        last_strip=max(weight.strips - settings.strips, 0),
+        steps=ceil_div(weight.width, settings.step),
+        shared_tiles=0,
         lead=min(settings.stages - 2, 10),
     )
 

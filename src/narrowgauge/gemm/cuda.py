@@ -89,7 +89,7 @@ class Plan(cards.OnDevice):
         self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional
     ) -> torch.Tensor:
         if self._copy_x:
-            x = _stored_columns(x, weight)
+            x = stored_columns(x, weight)
         if bias is not None and self._copy_bias:
             bias = bias.contiguous()
         if residual is not None and self._copy_residual:
@@ -116,7 +116,7 @@ def _aligned(tensor: torch.Tensor, stride: int | None) -> bool:
     return stride is not None and stride % 8 == 0 and tensor.data_ptr() % 16 == 0
 
 
-def _stored_columns(x: torch.Tensor, weight: IntWeight) -> torch.Tensor:
+def stored_columns(x: torch.Tensor, weight: IntWeight) -> torch.Tensor:
     """A new matrix in the weight's column order, with zeros up to a multiple of 8 columns."""
     rows = x.reshape(-1, x.shape[-1])
     if weight.columns is not None:
@@ -130,14 +130,14 @@ def _through_cublas(
     x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional, *, epilogue: Epilogue,
     dtype: torch.dtype,
 ) -> torch.Tensor:  # fmt: skip
-    sums = wide_product(_stored_columns(x, weight), dequantize(weight, x.dtype).T)
+    sums = wide_product(stored_columns(x, weight), dequantize(weight, x.dtype).T)
     return epilogue.finish(sums.view(*x.shape[:-1], -1), bias, residual, out, dtype)
 
 
 def dequantize(weight: IntWeight, dtype: torch.dtype) -> torch.Tensor:
     """The stored columns, padded to a multiple of 8. The weight's device is the current one."""
     index, form = weight.device.index, weight.form
-    dense = torch.empty(form.out_features, launches.whole_vectors(form.width), dtype=dtype, device=weight.device)
+    dense = torch.empty(*weight.shape[:-1], launches.whole_vectors(form.width), dtype=dtype, device=weight.device)
     source, _ = launches.describe(weight, dtype, cards.card(index))
     launches.launch_dequantize(source, cards.current_stream(index), weight.packed, dense)
     return dense

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ..device.arguments import Matrix
 from ..device.decode import by_column, cut_words, decode, gain
+from ..device.views import matrix_of
 from ..runtime.compat import async_load, barrier
 
 WARPS, STRIPS, COLUMNS = 8, gl.constexpr(4), gl.constexpr(128)
@@ -74,11 +75,13 @@ def _store(
 def dequantize(words: Matrix, scales: Matrix, zeros: Matrix, dense: Matrix, DECODER: gl.constexpr) -> None:
     DTYPE: gl.constexpr = dense.start.dtype.element_ty
     IO: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0])
-    across = gl.cdiv(dense.width, COLUMNS)
-    strip, column = gl.program_id(0) // across * STRIPS, gl.program_id(0) % across * COLUMNS
+    across, down = gl.cdiv(dense.width, COLUMNS), gl.cdiv(words.height, STRIPS)
+    band, column = gl.program_id(0) // across, gl.program_id(0) % across * COLUMNS
+    expert, strip = band // down, band % down * STRIPS
+    words, scales, zeros = matrix_of(words, expert), matrix_of(scales, expert), matrix_of(zeros, expert)
     values = _decode_tile(_load_tile(words, scales, zeros, strip, column, DECODER), DTYPE, DECODER)
     rows, real = _features(strip, gl.cdiv(dense.height, 2), gl.SliceLayout(1, IO))
-    _store(dense, rows, real, column, values * gain(DTYPE), IO)
+    _store(matrix_of(dense, expert), rows, real, column, values * gain(DTYPE), IO)
 
 
 @gluon.jit

@@ -5,19 +5,26 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ..device import warp_memory
-from ..device.arguments import Matrix, Target
+from ..device.arguments import Gather, Groups, Matrix, Target
 from ..device.decode import by_row, decode, gain
+from ..device.epilogue import target_of_expert
+from ..device.gather import source_rows
+from ..device.groups import await_groups, find_group, tile_rows
 from ..device.overlap import admit_next_kernel
 from ..device.registers import open_pairs, stack
+from ..device.views import matrix_of
 from .few_rows import multiply_tile, stage_address, threads
 
 
 @gluon.jit
 def _copy(
     matrix: Matrix, first: gl.tensor, step: gl.tensor, stage: gl.tensor, OFFSET: gl.constexpr, ROWS: gl.constexpr,
-    LENGTH: gl.constexpr, ALONG_K: gl.constexpr, SWIZZLE: gl.constexpr, S: gl.constexpr,
+    LENGTH: gl.constexpr, ALONG_K: gl.constexpr, SWIZZLE: gl.constexpr, S: gl.constexpr, sources: gl.tuple,
 ) -> None:  # fmt: skip
-    """LENGTH elements of ROWS rows. Past the width come zeros. Rows past the height are left: their sums are unused."""
+    """LENGTH elements of ROWS rows. Past the width come zeros. Rows past the height are left: their sums are unused.
+
+    `sources` has the rows that each copy takes in place of its own.
+    """
     VECTOR: gl.constexpr = 128 // matrix.start.dtype.element_ty.primitive_bitwidth
     PER_ROW: gl.constexpr = LENGTH // VECTOR
     PER_WARP: gl.constexpr = LENGTH if ALONG_K else 0
@@ -25,7 +32,7 @@ def _copy(
     before = step * (S.warps * PER_WARP)
     for start in gl.static_range(0, ROWS * PER_ROW, 32):
         row, vector = start // PER_ROW + lane // PER_ROW, start % PER_ROW + lane % PER_ROW
-        source = matrix.start + (first + row) * matrix.stride
+        source = matrix.start + (sources[start // 32] if len(sources) else first + row) * matrix.stride
         active = row < gl.minimum(matrix.height - first, ROWS)
         within = warp * PER_WARP + vector * VECTOR
         destination = stage_address(stage, warp, S) + OFFSET + (row * PER_ROW + (vector ^ row % SWIZZLE)) * 16
@@ -36,17 +43,18 @@ def _copy(
 def _copy_weights(weight: gl.tuple, step: gl.tensor, stage: gl.tensor, DECODER: gl.constexpr, S: gl.constexpr) -> None:
     words, scales, zeros, first = weight
     GROUPED: gl.constexpr = DECODER.group_size is not None
-    _copy(words, first, step, stage, 0, S.strips, S.word_bytes // 4, True, 1, S)
+    _copy(words, first, step, stage, 0, S.strips, S.word_bytes // 4, True, 1, S, ())
     if GROUPED:
-        _copy(scales, first, step, stage, S.scales_offset, S.strips, 16 * S.groups, True, 1, S)
+        _copy(scales, first, step, stage, S.scales_offset, S.strips, 16 * S.groups, True, 1, S, ())
     if DECODER.zero_points:
-        _copy(zeros, first, step, stage, S.zeros_offset, S.strips, 16 * S.groups, GROUPED, 1, S)
+        _copy(zeros, first, step, stage, S.zeros_offset, S.strips, 16 * S.groups, GROUPED, 1, S, ())
 
 
 @gluon.jit
 def _copy_inputs(inputs: gl.tuple, step: gl.tensor, stage: gl.tensor, DECODER: gl.constexpr, S: gl.constexpr) -> None:
-    x, first = inputs
-    _copy(x, first, step, stage, S.x_offset, S.tokens, S.run, True, 8, S)  # swizzled, so that tokens differ in bank
+    """Swizzled, so that tokens differ in bank."""
+    x, first, sources = inputs
+    _copy(x, first, step, stage, S.x_offset, S.tokens, S.run, True, 8, S, sources)
 
 
 @gluon.jit
@@ -125,6 +133,30 @@ def few_rows(
     corner = token, gl.minimum(token + S.tokens, x.height), first
     admit_next_kernel(S.overlap and S.early)
     multiply_tile(
-        (x, token), (words, scales, zeros, first), x.width, corner, admit_step, target,
+        (x, token, ()), (words, scales, zeros, first), x.width, corner, admit_step, target,
         _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S,
     )  # fmt: skip
+
+
+@gluon.jit
+def few_rows_of_experts(
+    x: Matrix, gather: Gather, words: Matrix, scales: Matrix, zeros: Matrix, groups: Groups, admit_step: gl.tensor,
+    target: Target, DECODER: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    """The planes are those of the first expert."""
+    await_groups(groups, S.overlap)
+    weight_tiles = gl.cdiv(words.height, S.strips)
+    token_tile, first = gl.program_id(0) // weight_tiles, gl.program_id(0) % weight_tiles * S.strips
+    group = find_group(groups, token_tile, S.tokens, True)
+    if group.rows > 0:
+        token, token_end = tile_rows(group, token_tile, S.tokens)
+        sources: gl.tuple = ()
+        for row in gl.static_range(0, S.tokens, 2):
+            sources += (source_rows(gather, token + row + threads(32, S)[1] // 16, token_end),)
+        expert = group.number
+        multiply_tile(
+            (Matrix(x.start, x.stride, token_end, x.width), token, sources),
+            (matrix_of(words, expert), matrix_of(scales, expert), matrix_of(zeros, expert), first),
+            x.width, (token, token_end, first), admit_step, target_of_expert(target, expert, FINISH),
+            _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S,
+        )  # fmt: skip

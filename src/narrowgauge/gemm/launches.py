@@ -71,11 +71,11 @@ def _plane_types(source: Source) -> tuple[Matrix, ...]:
 
 
 def _values(*matrices: torch.Tensor | None) -> list[int]:
-    """The arguments of contiguous matrices."""
-    return [value for t in matrices for value in ((0,) * 4 if t is None else (t.data_ptr(), t.shape[1], *t.shape))]
+    """The arguments of contiguous matrices, or of the first of several."""
+    return [v for t in matrices for v in ((0,) * 4 if t is None else (t.data_ptr(), t.shape[-1], *t.shape[-2:]))]
 
 
-def _plane_sizes(product: Product) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+def plane_sizes(product: Product) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
     """The stride, height and width of the packed words, and of the scales or zeros."""
     words = -(-product.width // chunk_columns(product.bits)) * CHUNK_WORDS
     groups = STRIP_ROWS * count_groups(product.width, product.group_size)
@@ -103,7 +103,7 @@ def launch_few_rows(
     """x must be zero from the product's width to the next multiple of 8."""
     kernel = few_rows_kernel(source, sink, settings)
     blocks, admit_step = config.few_rows_grid(settings, rows, product, source.card)
-    x_size, (words, groups) = (x_stride, rows, whole_vectors(product.width)), _plane_sizes(product)
+    x_size, (words, groups) = (x_stride, rows, whole_vectors(product.width)), plane_sizes(product)
 
     def launch(stream: int, x: int, planes: tuple[int, int, int], target: tuple[int, ...]) -> None:
         codes, scales, zeros = planes
@@ -112,21 +112,30 @@ def launch_few_rows(
     return launch
 
 
-@cache
-def many_rows_kernel(source: Source, sink: Sink, settings: ManyRows) -> Kernel:
+def tiled_planes(source: Source) -> tuple[bool, bool, bool]:
+    return True, source.decoder.group_size is not None, source.decoder.zero_points
+
+
+def many_rows_tiles(source: Source, settings: ManyRows) -> tuple[Tiles, tuple[Tiles, ...]]:
+    """Those of x, and of the planes that have any."""
     decoder, strips = source.decoder, settings.strips
     weight = [Tiles(torch.int32, (strips, settings.step * decoder.bits // 2))]
     if decoder.group_size is not None:
         weight.append(Tiles(source.scales, (strips, 16 * settings.groups)))
     if decoder.zero_points:
         weight.append(Tiles(torch.uint8, (strips, 16 * settings.zero_groups)))
-    x = Tiles(source.x, (settings.tokens, settings.step), swizzle=128)
+    return Tiles(source.x, (settings.tokens, settings.step), swizzle=128), tuple(weight)
+
+
+@cache
+def many_rows_kernel(source: Source, sink: Sink, settings: ManyRows) -> Kernel:
+    x, weight = many_rows_tiles(source, settings)
     return Kernel(
         many_rows,
         source.card,
-        (x, tuple(weight), Work(*[INT] * len(Work._fields)), SCRATCH_TYPES, _target_types(source, sink)),
-        (decoder, sink.finish, settings),
-        warps=strips,
+        (x, weight, Work(*[INT] * len(Work._fields)), _target_types(source, sink), (), SCRATCH_TYPES),
+        (source.decoder, sink.finish, settings),
+        warps=settings.strips,
         registers=settings.registers,
         cluster=settings.cluster,
     )
@@ -142,8 +151,8 @@ def launch_many_rows(
     clusters, work = config.many_rows_grid(settings, rows, product, source.card)
     warps = clusters * settings.strips * bool(work.shared_tiles)
     scratch = Scratch(warps * 16 * settings.tokens, warps)
-    words, groups = _plane_sizes(product)
-    tiled = (True, source.decoder.group_size is not None, source.decoder.zero_points)
+    words, groups = plane_sizes(product)
+    tiled = tiled_planes(source)
 
     @lru_cache(maxsize=1024)
     def weight_maps(planes: tuple[int, int, int]) -> tuple[Any, ...]:
@@ -153,7 +162,7 @@ def launch_many_rows(
     def launch(stream: int, x: int, planes: tuple[int, int, int], target: tuple[int, ...]) -> None:
         x_map = kernel.tensor_map(0, x, x_stride, rows, product.width, work.loaded_tokens)
         _held, shared = scratch.allocate()
-        kernel(clusters, stream, *x_map, *weight_maps(planes), *work, *shared, *target)
+        kernel(clusters, stream, *x_map, *weight_maps(planes), *work, *target, *shared)
 
     return launch
 
@@ -165,7 +174,8 @@ def dequantize_kernel(source: Source) -> Kernel:
 
 
 def launch_dequantize(source: Source, stream: int, weight: Planes, dense: torch.Tensor) -> None:
-    blocks = -(-len(weight.codes) // expanded.STRIPS.value) * -(-dense.shape[1] // expanded.COLUMNS.value)
+    blocks = -(-weight.codes.shape[-2] // expanded.STRIPS.value) * -(-dense.shape[-1] // expanded.COLUMNS.value)
+    blocks *= dense.shape[:-2].numel()
     dequantize_kernel(source)(blocks, stream, *_values(*weight, dense))
 
 

@@ -9,46 +9,63 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ..device import cluster_sum, stream_sum
+from ..device import barriers, cluster_sum, stream_sum
 from ..device.arguments import Target, Work
 from ..device.decode import by_column, cut_words, decode, gain
-from ..device.epilogue import fetch_operands, finish, split_halves
+from ..device.epilogue import fetch_operands, finish, split_halves, target_of_expert
+from ..device.gather import copy_rows, find_rows
 from ..device.overlap import admit_next_kernel, await_previous_kernel
+from ..device.ptx import shared_base
 from ..device.registers import cut, join_columns
 from ..device.ring import advance, await_stage, claim, first_cursor, make_ring, release
-from ..device.schedule import count_segments, place, segment
+from ..device.schedule import count_segments, segment
 from ..runtime.compat import await_products, tma_load
+from .tiles import Experts, count_tiles, place
 
 
 @gluon.jit
 def _load_inputs(
-    x: tma.tensor_descriptor, stages: gl.shared_memory_descriptor, ring: gl.tuple, work: Work, S: gl.constexpr
-) -> None:
+    x: tma.tensor_descriptor, stages: gl.shared_memory_descriptor, ring: gl.tuple, work: Work, experts: Experts,
+    S: gl.constexpr,
+) -> None:  # fmt: skip
     cursor = first_cursor(0)
     await_previous_kernel(True)
+    work = count_tiles(work, experts)
     segments = count_segments(work, S)
     for index in range(segments):
         tile, first, end = segment(work, index, S)
-        token = place(work, tile, S)[0]
+        token, token_end = place(work, tile, experts, S)[:2]
+        if S.gathers:
+            rows = find_rows(experts.gather, token, token_end, S.tokens)
         for step in range(first, end):
             if (index == segments - 1) & (step == gl.maximum(first, end - work.lead)):
                 admit_next_kernel(True)
             full = claim(ring, cursor)
-            for height in gl.static_range(S.tokens, S.tokens // 2, -S.height_step):  # Gluon wants a constant
-                mbarrier.expect(full, 2 * height * S.step, pred=work.loaded_tokens == height)
-            tma_load(x, [token, step * S.step], full, stages.index(cursor[0]))
+            if S.gathers:
+                start, stride, _, width = experts.x
+                target, byte = shared_base() + cursor[0] * S.x_bytes, 2 * step * S.step
+                copy_rows(target, start, 2 * stride, rows, token_end - token, byte, 2 * width, S.tokens, S.step // 64)
+                hopper.async_copy.mbarrier_arrive(full)
+                mbarrier.arrive(full)
+            else:
+                for height in gl.static_range(S.tokens, S.tokens // 2, -S.height_step):  # Gluon wants a constant
+                    mbarrier.expect(full, 2 * height * S.step, pred=work.loaded_tokens == height)
+                tma_load(x, [token, step * S.step], full, stages.index(cursor[0]))
             cursor = advance(ring, cursor, 1)
     cluster_sum.stand_by(S)
 
 
 @gluon.jit
 def _load_weights(
-    planes: gl.tuple, stages: gl.tuple, ring: gl.tuple, work: Work, DECODER: gl.constexpr, S: gl.constexpr
-) -> None:
-    cursor = first_cursor(0)
+    planes: gl.tuple, stages: gl.tuple, ring: gl.tuple, work: Work, experts: Experts, DECODER: gl.constexpr,
+    S: gl.constexpr,
+) -> None:  # fmt: skip
+    cursor, work = first_cursor(0), count_tiles(work, experts)
     for index in range(count_segments(work, S)):
         tile, first, end = segment(work, index, S)
-        strip = place(work, tile, S)[1]
+        _, _, strip, _, expert = place(work, tile, experts, S)
+        if len(experts):
+            strip += expert * experts.strips
         for step in range(first, end):
             full = claim(ring, cursor)
             mbarrier.expect(full, S.weight_bytes)
@@ -91,8 +108,8 @@ def _multiply_segment(
     inputs: gl.shared_memory_descriptor, planes: gl.tuple, ring: gl.tuple, cursor: gl.tuple, steps: gl.tensor,
     TOKENS: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Only the first TOKENS of the tile. Gluon's shapes are powers of two, so fewer than all take two products."""
-    NARROW: gl.constexpr = TOKENS < S.tokens
+    """Only the first TOKENS of the tile. Gluon's shapes are powers of two, so other numbers take two products."""
+    NARROW: gl.constexpr = TOKENS & TOKENS - 1 != 0
     ROWS: gl.constexpr = 16 * S.strips
     FIRST: gl.constexpr = S.tokens // 2 if NARROW else S.tokens
     REST: gl.constexpr = TOKENS - FIRST
@@ -105,6 +122,8 @@ def _multiply_segment(
         rest = hopper.warpgroup_mma_init(gl.zeros([ROWS, REST], gl.float32, _mma(S.strips, REST)))
     for step in range(gl.maximum(steps, 1)):  # a path around the loop makes ptxas serialise the wgmmas
         await_stage(ring, cursor)
+        if S.gathers:
+            barriers.fence_proxies()
         stage = cursor[0]
         words = cut_words(planes[0].index(stage).load(WORDS), S.step // S.run)
         if DECODER.group_size is not None:
@@ -123,6 +142,7 @@ def _multiply_segment(
                 both = await_products(2 * LAG, (first, rest))
                 first, rest = hopper.warpgroup_mma_init(both[0]), hopper.warpgroup_mma_init(both[1])
             else:
+                b = b.slice(0, FIRST) if FIRST < S.tokens else b
                 first = hopper.warpgroup_mma(a, b.permute((1, 0)), first, is_async=True)
                 first = hopper.warpgroup_mma_init(await_products(LAG, (first,)))
             if run == 0:  # the previous step's products are done
@@ -136,8 +156,24 @@ def _multiply_segment(
         sums = gl.convert_layout(whole, _mma(S.strips, S.tokens), assert_trivial=True)
     else:
         sums = _amplify(await_products(0, (first,)), inputs.dtype)
+        if FIRST < S.tokens:
+            whole = join_columns((sums,) + (gl.zeros_like(sums),) * (S.tokens // FIRST - 1))
+            sums = gl.convert_layout(whole, _mma(S.strips, S.tokens), assert_trivial=True)
     if LAG:
         release(ring, cursor, S.teams, True)
+    return sums, cursor
+
+
+@gluon.jit
+def _multiply_narrowest(
+    inputs: gl.shared_memory_descriptor, planes: gl.tuple, ring: gl.tuple, cursor: gl.tuple, steps: gl.tensor,
+    tokens: gl.tensor, INDEX: gl.constexpr, DECODER: gl.constexpr, S: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """With the first of the widths, from this INDEX on, that holds the tokens."""
+    if INDEX == len(S.widths) - 1 or tokens <= S.widths[INDEX]:
+        sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, S.widths[INDEX], DECODER, S)
+    else:
+        sums, cursor = _multiply_narrowest(inputs, planes, ring, cursor, steps, tokens, INDEX + 1, DECODER, S)
     return sums, cursor
 
 
@@ -172,7 +208,8 @@ def _finish_tile(sums: gl.tensor, target: Target, corner: gl.tuple, FINISH: gl.c
         if index + 1 < SLICES:
             corner = (corner[0] + SHAPE[0], corner[1], corner[2], corner[3])
             operands = fetch_operands(target, corner, SHAPE, MATH, IO, FINISH)
-        finish(split_halves(slices[index], MATH), current, target, here, IO, FINISH)
+        if not S.uneven or index == 0 or here[0] < here[1]:
+            finish(split_halves(slices[index], MATH), current, target, here, IO, FINISH)
 
 
 @gluon.jit
@@ -202,24 +239,20 @@ def _multiply(
     FINISH: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    inputs, planes, ring, tokens, scratch = shared
-    cursor = first_cursor(TEAM)
+    inputs, planes, ring, tokens, scratch, experts = shared
+    cursor, work = first_cursor(TEAM), count_tiles(work, experts)
     for index in range(count_segments(work, S)):
         tile, first, end = segment(work, index, S)
-        token, strip, own_strip = place(work, tile, S)
-        corner = (token, gl.minimum(token + work.tile_tokens, tokens), 8 * strip, 8 * own_strip)
+        token, token_end, strip, own_strip, expert = place(work, tile, experts, S)
+        corner = (token, token_end if len(experts) else gl.minimum(token_end, tokens), 8 * strip, 8 * own_strip)
+        height = token_end - token if len(experts) else work.tile_tokens
         await_previous_kernel(True)
         steps = gl.cdiv(end - first - TEAM, S.teams)
-        if len(S.widths) > 1 and work.tile_tokens <= S.widths[0]:
-            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, S.widths[0], DECODER, S)
-        elif len(S.widths) > 1 and work.tile_tokens <= S.widths[1]:
-            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, S.widths[1], DECODER, S)
-        else:
-            sums, cursor = _multiply_segment(inputs, planes, ring, cursor, steps, S.tokens, DECODER, S)
+        sums, cursor = _multiply_narrowest(inputs, planes, ring, cursor, steps, height, 0, DECODER, S)
         if S.single_tile:
             _finish_share(sums, target, corner, TEAM, FINISH, S)
         elif not S.stream:
-            _finish_tile(sums, target, corner, FINISH, S)
+            _finish_tile(sums, target_of_expert(target, expert, FINISH) if len(experts) else target, corner, FINISH, S)
         elif first > 0:
             stream_sum.hand_over(sums, work, scratch)
         else:
@@ -233,25 +266,25 @@ def _allocate(tiles: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_m
 
 @gluon.jit
 def many_rows(
-    x: tma.tensor_descriptor, weight: gl.tuple, work: Work, scratch: gl.tuple, target: Target, DECODER: gl.constexpr,
-    FINISH: gl.constexpr, S: gl.constexpr,
+    x: tma.tensor_descriptor, weight: gl.tuple, work: Work, target: Target, experts: Experts, scratch: gl.tuple,
+    DECODER: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """`weight` is the tiles of the words, then of the group scales and of the zeros if there are any."""
-    inputs = _allocate(x, S.stages)
+    inputs = _allocate(x, S.stages + S.spare_stages)
     planes: gl.tuple = ()
     for plane in gl.static_range(len(weight)):
         planes += (_allocate(weight[plane], S.stages),)
     ring = make_ring(S.stages, 2, S.strips)
-    shared = (inputs, planes, ring, x.shape[0], scratch)
-    LOADER_REGISTERS: gl.constexpr = 24
+    shared = (inputs, planes, ring, x.shape[0], scratch, experts)
+    LOADER_REGISTERS: gl.constexpr = S.loader_registers
     # The last three partitions make up a warpgroup, so that no warp idles outside the cluster's barrier.
     if S.teams == 1:
         gl.warp_specialize(
             [
                 (_multiply, (gl.constexpr(0), shared, work, target, DECODER, FINISH, S)),
                 (cluster_sum.stand_by, (S,)),
-                (_load_weights, (weight, planes, ring, work, DECODER, S)),
-                (_load_inputs, (x, inputs, ring, work, S)),
+                (_load_weights, (weight, planes, ring, work, experts, DECODER, S)),
+                (_load_inputs, (x, inputs, ring, work, experts, S)),
             ],
             [2, 1, 1],
             [LOADER_REGISTERS, LOADER_REGISTERS, LOADER_REGISTERS],
@@ -262,8 +295,8 @@ def many_rows(
                 (_multiply, (gl.constexpr(0), shared, work, target, DECODER, FINISH, S)),
                 (_multiply, (gl.constexpr(1), shared, work, target, DECODER, FINISH, S)),
                 (cluster_sum.stand_by, (S,)),
-                (_load_weights, (weight, planes, ring, work, DECODER, S)),
-                (_load_inputs, (x, inputs, ring, work, S)),
+                (_load_weights, (weight, planes, ring, work, experts, DECODER, S)),
+                (_load_inputs, (x, inputs, ring, work, experts, S)),
             ],
             [S.strips, 2, 1, 1],
             [S.team_registers, LOADER_REGISTERS, LOADER_REGISTERS, LOADER_REGISTERS],

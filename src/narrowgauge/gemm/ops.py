@@ -16,15 +16,17 @@ from .fp8.dispatch import flatten, unflatten
 Optional = torch.Tensor | None
 
 
-def _stored(weight: Weight) -> tuple[Any, ...]:
-    """The arguments of `_weight`. Exported programs store the last, whose third and fourth are the weight's shape."""
+def flatten_weight(weight: Weight) -> tuple[Any, ...]:
+    """The arguments of `unflatten_weight`. Exported programs store the last, with the shape third and fourth."""
     if isinstance(weight, FP8Tensor):
         tensors, traits = flatten(weight)
-        return *tensors, None, None, [8, 0, *map(int, weight.shape), *traits]
+        return *tensors, None, None, [8, 0, *map(int, weight.shape[-2:]), *traits]
     return *weight.packed, weight.columns, [int(field or 0) for field in weight.form]
 
 
-def _weight(codes: torch.Tensor, scales: torch.Tensor, zeros: Optional, columns: Optional, form: list[int]) -> Weight:
+def unflatten_weight(
+    codes: torch.Tensor, scales: torch.Tensor, zeros: Optional, columns: Optional, form: list[int]
+) -> Weight:
     if codes.dtype in LARGEST:
         return unflatten((codes, scales), form[4:])
     bits, group_size, out_features, in_features, width, small_scales = form
@@ -49,7 +51,7 @@ def _linear(
     dtype: torch.dtype,
     inputs: str = "auto",
 ) -> torch.Tensor:
-    weight = _weight(codes, scales, zeros, columns, form)
+    weight = unflatten_weight(codes, scales, zeros, columns, form)
     return dispatch.run(x, weight, bias, residual, None, (activation, gated, combine, post), inputs, dtype)
 
 
@@ -68,7 +70,7 @@ def _input_gradient(
     columns: Optional,
     form: list[int],
 ) -> torch.Tensor:
-    return dispatch.input_gradient(upstream, _weight(codes, scales, zeros, columns, form))
+    return dispatch.input_gradient(upstream, unflatten_weight(codes, scales, zeros, columns, form))
 
 
 @_input_gradient.register_fake
@@ -102,7 +104,7 @@ def linear(
     x: torch.Tensor, weight: Weight, bias: Optional, residual: Optional, epilogue: Epilogue, inputs: str,
     differentiable: bool,
 ) -> torch.Tensor:  # fmt: skip
-    stored = _stored(weight)
+    stored = flatten_weight(weight)
     if differentiable and not epilogue.affine:  # autograd needs the values that fusing would discard
         product = _linear(x, bias, None, *stored, *Epilogue(), torch.float32, inputs)
         return epilogue.apply(product, None, residual).to(x.dtype)

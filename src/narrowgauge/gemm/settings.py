@@ -91,21 +91,49 @@ class ManyRows:
     groups: int  # of scales in a stage
     zero_groups: int  # of zeros, padded so that each stage starts on 128 bytes
     weight_bytes: int  # in a stage
+    word_bytes: int  # of those
     stages: int = 0
+    uneven: bool = False  # whether tiles are experts', and may have any number of tokens
+    gathers: bool = False  # whether x's rows lie anywhere
+    shared_bytes = 0  # beside Gluon's buffers
 
     @classmethod
     def of(
         cls, weight: Product, tokens: int, strips: int, teams: int, cluster: int, stream: bool, residents: int
     ) -> "ManyRows":
-        settings = cls(tokens, strips, teams, cluster, stream, residents, 0, 0, 0)
+        settings = cls(tokens, strips, teams, cluster, stream, residents, 0, 0, 0, 0)
         groups = weight.groups(settings.step)
         zero_groups = max(groups, 8 // strips) * weight.zero_points
-        weight_bytes = strips * (2 * settings.step * weight.bits + 16 * (groups * weight.scale_bytes + zero_groups))
-        return replace(settings, groups=groups, zero_groups=zero_groups, weight_bytes=weight_bytes)
+        word_bytes = strips * 2 * settings.step * weight.bits
+        weight_bytes = word_bytes + strips * 16 * (groups * weight.scale_bytes + zero_groups)
+        return replace(
+            settings, groups=groups, zero_groups=zero_groups, weight_bytes=weight_bytes, word_bytes=word_bytes
+        )
+
+    @property
+    def warps(self) -> int:
+        return self.strips
+
+    @property
+    def x_bytes(self) -> int:
+        """In a stage."""
+        return 2 * self.tokens * self.step
+
+    @property
+    def spare_stages(self) -> int:
+        """Of x. A gather addresses its ring directly, so that must be Gluon's largest buffer, which comes first."""
+        assert not self.gathers or self.x_bytes >= self.word_bytes
+        return int(self.gathers and self.x_bytes == self.word_bytes)
+
+    @property
+    def loader_registers(self) -> int:
+        return 40 if self.gathers else 24
 
     @property
     def widths(self) -> tuple[int, ...]:
         """A tile multiplies the fewest of these tokens that will do. Small tiles are bound by decoding anyway."""
+        if self.uneven:
+            return {32: (32,), 64: (32, 64), 128: (32, 64, 96, 128), 256: (32, 128, 160, 192, 256)}[self.tokens]
         return (5 * self.tokens // 8, 3 * self.tokens // 4, self.tokens) if self.tokens >= 128 else (self.tokens,)
 
     @property

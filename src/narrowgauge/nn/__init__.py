@@ -1,5 +1,6 @@
 """Modules."""
 
+from .grouped import GroupedLinear
 from .linear import QuantizedLinear
 
-__all__ = ["QuantizedLinear"]
+__all__ = ["GroupedLinear", "QuantizedLinear"]

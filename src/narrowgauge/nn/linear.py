@@ -57,7 +57,7 @@ class QuantizedLinear(torch.nn.Linear):
         """`options` are those of `narrowgauge.linear`, such as `activation` and `residual`."""
         # The public test needs the device's name, which takes longer to fetch than the rest of this method.
         if torch._C._is_any_autocast_enabled():
-            input = _autocast(input)
+            input = autocast(input)
         return linear(input, self.weight, self.bias, **options)
 
     def extra_repr(self) -> str:
@@ -112,7 +112,7 @@ class QuantizedLinear(torch.nn.Linear):
         )
 
 
-def _autocast(x: torch.Tensor) -> torch.Tensor:
+def autocast(x: torch.Tensor) -> torch.Tensor:
     kind = x.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype(kind))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import card as cards
-from .launch import BYTE_MAP, Kernel, Scalar, pointer
+from .launch import BYTE_MAP, Kernel, Scalar, Tiles, pointer
 from .scratch import Scratch
 
 SCRATCH_TYPES = pointer(torch.float32), pointer(torch.int64, 8), Scalar("i64")
@@ -26,6 +26,7 @@ class Address:
 
     type: Scalar
     name: str
+    offset: int = 0  # in bytes
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ class ByteMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     type = BYTE_MAP
+
+
+@dataclass(frozen=True)
+class TileMap:
+    """For Gluon's own TMA: the launch's tensor of this name as a matrix. `index` counts the kernel's maps."""
+
+    type: Tiles
+    name: str
+    index: int
+    size: tuple[int, int, int]  # the stride, the height and the width
 
 
 def integer(value: int, multiple: int = 1) -> Number:
@@ -52,15 +63,15 @@ def real(value: float) -> Number:
     return Number(Scalar("fp32"), float(value))
 
 
-def address(name: str, dtype: torch.dtype, aligned: bool = False) -> Address:
-    return Address(pointer(dtype, 16 if aligned else dtype.itemsize), name)
+def address(name: str, dtype: torch.dtype, aligned: bool = False, offset: int = 0) -> Address:
+    return Address(pointer(dtype, 16 if aligned else dtype.itemsize), name, offset)
 
 
 def _types(tree: Any) -> Any:
     return getattr(type(tree), "_make", tuple)(map(_types, tree)) if isinstance(tree, tuple) else tree.type
 
 
-def _leaves(tree: Any) -> Iterator[Number | Address | ByteMap]:
+def _leaves(tree: Any) -> Iterator[Number | Address | ByteMap | TileMap]:
     for item in tree:
         yield from _leaves(item) if isinstance(item, tuple) else (item,)
 
@@ -83,24 +94,34 @@ class Bound:
         self._kernel = _compile(function, device, types, (*constants, settings))
         self._blocks, self._scratch = blocks, scratch
         self._numbers: list[Any] = []
-        self._addresses, self._maps = [], []
+        self._addresses, self._maps, self._tile_maps = [], [], []
         for leaf in _leaves(arguments):
             if isinstance(leaf, Number):
                 self._numbers.append(leaf.value)
             elif isinstance(leaf, Address):
                 self._addresses.append((len(self._numbers), names.index(leaf.name)))
-                self._numbers.append(0)
+                self._numbers.append(leaf.offset)
+            elif isinstance(leaf, TileMap):
+                self._tile_maps.append((len(self._numbers), names.index(leaf.name), leaf))
+                self._numbers += [0] * 5
             else:
                 self._maps.append((len(self._numbers), names.index(leaf.name), (leaf.sizes, leaf.strides, leaf.box)))
                 self._numbers += [0] * 5
 
-    def __call__(self, stream: int, tensors: Sequence[Any]) -> torch.Tensor | None:
-        """With `tensors` in the order of `names`. Hold the result, its scratch, if the next launch does not wait."""
+    def __call__(self, stream: int, tensors: Sequence[Any], first: Sequence[int] = ()) -> torch.Tensor | None:
+        """With `tensors` in the order of `names`, and new values for the `first` numbers.
+
+        Hold the result, its scratch, if the next launch does not wait.
+        """
         values, memory = self._numbers.copy(), None
+        if first:
+            values[: len(first)] = first
         for place, index in self._addresses:
-            values[place] = tensors[index].data_ptr()
+            values[place] += tensors[index].data_ptr()
         for place, index, geometry in self._maps:
             values[place] = self._kernel.byte_map(tensors[index].data_ptr(), *geometry)
+        for place, index, tiles in self._tile_maps:
+            values[place : place + 5] = self._kernel.tensor_map(tiles.index, tensors[index].data_ptr(), *tiles.size)
         if self._scratch:
             memory, scratch = self._scratch.allocate()
             values += scratch

@@ -1,16 +1,15 @@
 """The argument checks of `matmul` and `grouped_matmul`, which their PyTorch forms share."""
 
 from collections.abc import Sequence
-from operator import index
 
 import torch
 
 from ...formats.fp8_tensor import FP8Tensor
 from ...formats.int_format import FLOATS
+from ...formats.split_tensor import SplitTensor
+from ...formats.splits import MOST_GROUPS, Splits, check_tensor
 
 Optional = torch.Tensor | None
-Splits = torch.Tensor | Sequence[int]
-MOST_GROUPS = 1 << 16
 
 
 def check_kinds(a: object, b: object, out: object) -> None:
@@ -28,6 +27,15 @@ def check_kinds(a: object, b: object, out: object) -> None:
         or (out is not None and out.requires_grad)
     ):
         raise ValueError("an argument requires a gradient, and FP8 products have none; detach it, or use linear")
+
+
+def unpacked(a: FP8Tensor | SplitTensor, splits: Splits | None) -> tuple[FP8Tensor, Splits]:
+    """The rows and the splits of a grouped product. A `SplitTensor` has its own."""
+    if isinstance(a, SplitTensor):
+        return a.whole(False, "a"), a.splits
+    if splits is None:
+        raise ValueError("splits is missing; only a SplitTensor has its own")
+    return a, splits
 
 
 def result_dtype(out_dtype: torch.dtype | None, out: Optional) -> torch.dtype:
@@ -53,6 +61,11 @@ def _check_product(a: FP8Tensor, b: FP8Tensor, shape: tuple[int, ...], dtype: to
         raise ValueError(f"out has strides {out.stride()}; it must not be expanded, as each result needs a place")
 
 
+def _check_accumulate(accumulate: bool, out: Optional) -> None:
+    if accumulate not in (False, True) or (accumulate and out is None):
+        raise ValueError(f"accumulate is {accumulate!r}; it must be False, or True with an `out` to add to")
+
+
 def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return *(b[:-2] if len(a) == 2 else a[:-2]), a[-2], b[-2]
 
@@ -63,24 +76,8 @@ def check_matmul(a: FP8Tensor, b: FP8Tensor, dtype: torch.dtype, accumulate: boo
             f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}; each must be a matrix or a batch of them, "
             "and two batches must be equally long"
         )
-    if accumulate not in (False, True) or (accumulate and out is None):
-        raise ValueError(f"accumulate is {accumulate!r}; it must be False, or True with an `out` to add to")
+    _check_accumulate(accumulate, out)
     _check_product(a, b, matmul_shape(a.shape, b.shape), dtype, out)
-
-
-def check_counts(splits: Splits, a: FP8Tensor, b: FP8Tensor) -> list[int]:
-    """Of splits that are on the host."""
-    try:
-        counts = [index(count) for count in splits]
-    except TypeError:
-        raise TypeError(f"splits is {splits!r}; it must be a list of integers or a tensor of them") from None
-    if len(counts) != b.shape[0] or min(counts, default=0) < 0:
-        raise ValueError(f"splits is {counts}; it must have a count of 0 or more for each of b's {b.shape[0]} groups")
-    if len(a.shape) == 2 and sum(counts) != a.shape[0]:
-        raise ValueError(f"splits sums to {sum(counts)}; it must sum to a's {a.shape[0]} rows")
-    if len(a.shape) == 3 and max(counts, default=0) > a.shape[1]:
-        raise ValueError(f"splits holds {max(counts)}; no count may exceed a's capacity of {a.shape[1]} rows")
-    return counts
 
 
 def check_grouped(
@@ -95,11 +92,23 @@ def check_grouped(
         raise ValueError(f"a has shape {tuple(a.shape)}; it must be [rows, in] or [{groups}, capacity, in]")
     if zero_unused not in (False, True):
         raise ValueError(f"zero_unused is {zero_unused!r}; it must be True or False")
-    if counts is not None and (
-        counts.shape != (groups,) or counts.dtype not in (torch.int32, torch.int64) or counts.device != a.device
-    ):
-        raise ValueError(
-            f"splits is {tuple(counts.shape)} of {counts.dtype} on {counts.device}; "
-            f"it must be a list, or ({groups},) of torch.int32 or torch.int64 on {a.device}"
-        )
+    if counts is not None:
+        check_tensor(counts, groups, a.device)
     _check_product(a, b, (*a.shape[:-1], b.shape[1]), dtype, out)
+
+
+def column_copies(
+    dy: SplitTensor, x: SplitTensor, out_dtype: torch.dtype | None, accumulate: bool, out: Optional
+) -> tuple[FP8Tensor, FP8Tensor, torch.dtype]:
+    """The checked operands of `weight_gradient`, and its dtype."""
+    for name, value in (("dy", dy), ("x", x)):
+        if not isinstance(value, SplitTensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; it must be a SplitTensor (see split_quantize)")
+    if not (dy.layout.packed and x.layout.packed) or (len(dy), dy.shape[0]) != (len(x), x.shape[0]):
+        raise ValueError(f"dy is a {dy} and x a {x}; they must be matrices with the same rows and splits")
+    a, b = dy.whole(True, "dy"), x.whole(True, "x")
+    check_kinds(a, b, out)
+    dtype = result_dtype(out_dtype, out)
+    _check_accumulate(accumulate, out)
+    _check_product(a, b, (len(x), a.shape[0], b.shape[0]), dtype, out)
+    return a, b, dtype

@@ -24,6 +24,9 @@ BYTES_PER_MICROSECOND = 3e6
 UNSHARED_BYTES_PER_MICROSECOND = 44e3  # from L2 to a processor that is out of step with the others, as in stream-K
 
 
+LAB: dict = {}
+
+
 def bucket(problem: Problem, shape: Shape) -> int:
     rows = ceil_div(shape.rows, shape.groups) if problem.formats.packed else shape.rows
     return 384 if 256 < rows <= 384 else common.bucket(rows)  # an odd number of tiles
@@ -38,7 +41,7 @@ def fitted(
     cluster: int | None = None, stream: bool = False, residents: int = 1,
 ) -> Tiled:  # fmt: skip
     """With as many stages as there is room for. Without a `cluster`, blocks are persistent."""
-    if swapped:  # those tiles never copy scales in bulk, so one kernel serves every layout
+    if swapped or problem.gathers:  # those tiles never copy scales in bulk, so one kernel serves every layout
         problem = replace(problem, dense_scales=(False, False))
     settings = Tiled(
         **{field.name: getattr(problem, field.name) for field in fields(problem)},
@@ -52,6 +55,7 @@ def fitted(
         stream=stream,
         residents=residents,
         stages=16,
+        lab=LAB.get("lab", 0),
     )
     while settings.shared_bytes + HANDOVER_BYTES > card.shared_bytes // residents - RESERVED_BYTES:
         settings = replace(settings, stages=settings.stages - 1)
@@ -62,8 +66,21 @@ def fitted(
 def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
     """`shape.rows` is a bucket, of each group's rows."""
     wide, weight = problem.formats.x_scales is None, _as_product(problem, shape)
+    if "tiled" in LAB:
+        return fitted(problem, card, **LAB["tiled"])
+    if "few" in LAB:
+        return FewRows.of(weight, *LAB["few"], True)
+    if problem.ragged:
+        return fitted(problem, card, 128, 128, swapped=False, warpgroups=2)
+    if problem.owned or (wide and problem.counted and (shape.rows <= 2 or not card.hopper)):
+        return common.few_rows_for_experts(shape.rows, problem.owned, weight, card)
     # mma.sync widens codes more cheaply than wgmma, but each of its blocks reads all of x.
-    few = wide and shape.width > 4096 and shape.rows * ceil_div(weight.strips, card.processors) <= 8
+    few = (
+        wide
+        and not problem.counted
+        and shape.width > 4096
+        and shape.rows * ceil_div(weight.strips, card.processors) <= 8
+    )
     if few or not card.hopper:
         return common.few_rows(min(shape.rows, 16), weight, card)
     if problem.counted:
@@ -84,12 +101,16 @@ def _takes_largest_tile(problem: Problem) -> bool:
     return not problem.by_row and problem.out_bytes == 2
 
 
+def _persistent_for_few(problem: Problem, tokens: int, card: Card) -> Tiled:
+    features, blocks = (128, 1) if problem.gated else (64, 1 + (tokens < 64))  # a thread must hold both gate and up
+    return fitted(problem, card, tokens, features, swapped=True, warpgroups=1, blocks=blocks, residents=2)
+
+
 def _for_counts(problem: Problem, shape: Shape, card: Card) -> Tiled:
     """Packed groups get room for twice their mean. A capacity says little, so tiles stay small enough to skip."""
     rows = shape.rows * (2 if problem.formats.packed else 1)
-    if rows <= 64:
-        tokens = max(rows, 16)
-        return fitted(problem, card, tokens, 64, swapped=True, warpgroups=1, blocks=1 + (tokens < 64), residents=2)
+    if rows <= 64 or not problem.formats.x_scales:
+        return _persistent_for_few(problem, min(max(rows, 16), 64), card)
     pairs_up = shape.height > 768 or ceil_div(shape.height, 128) % 2 == 0  # an odd weight tile leaves blocks idle
     largest = problem.formats.packed and shape.rows >= 256 and pairs_up and _takes_largest_tile(problem)
     return fitted(problem, card, 256 if largest else 128, 128, swapped=False, warpgroups=2)
@@ -102,8 +123,7 @@ def _for_few_tokens(problem: Problem, shape: Shape, card: Card) -> Tiled:
         return fitted(problem, card, 16, 128, swapped=True, warpgroups=1, cluster=1, residents=4)
     tiles, blocks = _tiles(tokens, 64, shape), 1 + (tokens < 64)
     if tiles > (3 if tokens == 16 else 2) * processors:
-        features, blocks = (128, 1) if problem.gated else (64, blocks)  # a thread must hold both gate and up
-        return fitted(problem, card, tokens, features, swapped=True, warpgroups=1, blocks=blocks, residents=2)
+        return _persistent_for_few(problem, tokens, card)
     # A cluster needs neighbouring processors, so large ones cannot fill the card.
     room = {8: processors, 4: 3 * processors // 2, 2: 2 * processors if shape.width >= 8192 else processors}
     cluster = next((size for size in room if tiles * size <= room[size] and shape.width >= 512 * size), 1)
@@ -156,7 +176,7 @@ def _microseconds(settings: Tiled, shape: Shape, card: Card) -> float:
 def _token_tiles(tokens: int, problem: Problem, shape: Shape) -> int:
     """At most."""
     if problem.formats.packed:
-        return min(shape.rows, (shape.rows + shape.groups * (tokens - 1)) // tokens)
+        return shape.rows if problem.owned else common.packed_tiles(shape.rows, shape.groups, tokens)
     return shape.groups * ceil_div(shape.rows, tokens)
 
 
@@ -179,7 +199,7 @@ def tiled_grid(settings: Tiled, shape: Shape, card: Card) -> tuple[int, Work]:
         tile_tokens=max(settings.heights),  # stream-K passes on whole tiles
         loaded_tokens=0,
         last_strip=0,
-        steps=steps,
+        steps=1 if settings.ragged else steps,  # at least
         shared_tiles=shared,
         lead=3 if settings.residents > 1 else steps,  # any earlier, the next kernel's loads would delay this one's
     )

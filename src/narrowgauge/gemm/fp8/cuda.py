@@ -11,8 +11,9 @@ from ...formats.fp8_tensor import FP8Tensor
 from ...runtime import card as cards
 from ...runtime.strides import clobbers, dense_size, starts_aligned
 from ..epilogue import Epilogue
+from ..routed import Routed
 from . import launches
-from .launches import Side, Sink, Tensors
+from .launches import Rows, Side, Sink, Tensors
 
 Optional = torch.Tensor | None
 
@@ -41,7 +42,7 @@ class Product(cards.OnDevice):
     def __init__(
         self, a: FP8Tensor | torch.Tensor, b: FP8Tensor, shape: Sequence[int], dtype: torch.dtype, epilogue: Epilogue,
         *, counts: Optional = None, zero_unused: bool = False, bias: Optional = None, residual: Optional = None,
-        out: Optional = None, flat: bool = False,
+        out: Optional = None, flat: bool = False, routed: Routed | None = None, depth: int | None = None,
     ) -> None:  # fmt: skip
         self._device, self._result, self._flat = b.device.index, (*dense_size(shape), dtype), flat
         self._copied: list[tuple[int, int]] = []
@@ -56,11 +57,12 @@ class Product(cards.OnDevice):
         self._in_place = result is not None
         if result is None:
             result = self._fit("out", torch.empty(shape, dtype=dtype, device="meta"), False)
-        bias_rows = bias is not None and bias.ndim > 1
+        bias_rows = bias is not None and bias.ndim > 1 and flat
         bias = None if bias is None else self._fit("bias", bias, False)
         residual = None if residual is None else self._fit("residual", residual, False)
-        sink, packed = Sink(result, bias, residual, bias_rows, epilogue, zero_unused), len(a.shape) == 2
-        self._bound, zeroes = launches.bind(self._device, x, w, settled, counts, packed, sink)
+        sink = Sink(result, bias, residual, bias_rows, epilogue, zero_unused)
+        division = Rows(counts, len(a.shape) == 2, routed, depth)
+        self._bound, zeroes = launches.bind(self._device, x, w, settled, division, sink)
         self._clears = zero_unused and not zeroes
 
     def _fit(self, name: str, tensor: torch.Tensor, codes: bool) -> torch.Tensor:

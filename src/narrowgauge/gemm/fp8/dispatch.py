@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from ...formats.fp8_tensor import FP8Tensor, is_sealed
+from ...formats.split_tensor import SplitTensor
+from ...formats.splits import Splits, check_list
+from ...runtime import card as cards
 from ...runtime.plans import Plan, Plans, kinds
 from ..epilogue import Epilogue
 from . import checks, reference
-from .checks import Optional, Splits
+from .checks import Optional
 
 
 def _needs_kernel(a: FP8Tensor, b: FP8Tensor) -> bool:
@@ -27,25 +30,45 @@ def _plan_matmul(a: FP8Tensor, b: FP8Tensor, dtype: torch.dtype, accumulate: boo
 
 
 def _plan_grouped(
-    a: FP8Tensor, b: FP8Tensor, counts: Optional, dtype: torch.dtype, zero_unused: bool, out: Optional
+    a: FP8Tensor, b: FP8Tensor, counts: Optional, dtype: torch.dtype, zero_unused: bool, out: Optional, bias: Optional
 ) -> Plan:
-    """Without `counts`, the plan takes a list."""
+    """Without `counts`, the plan takes a list. A `bias` has a row for each group."""
     checks.check_grouped(a, b, counts, dtype, zero_unused, out)
     shape = *a.shape[:-1], b.shape[1]
     if a.data.is_meta or not a.data.numel() or not b.data.numel():
-        return lambda a, b, _, out: a.data.new_zeros(shape, dtype=dtype) if out is None else out.zero_()
+        return lambda a, b, _, out, bias: a.data.new_zeros(shape, dtype=dtype) if out is None else out.zero_()
     if not a.data.is_cuda:
-        return lambda a, b, splits, out: reference.grouped_matmul(
-            a, b, splits, out_dtype=dtype, zero_unused=zero_unused, out=out
-        )
+        return lambda a, b, splits, out, bias: reference.grouped_product(a, b, splits, dtype, zero_unused, out, bias)
     from .cuda import Product
 
     like = torch.empty(b.shape[0], dtype=torch.int32, device="meta") if counts is None else counts
-    product = Product(a, b, shape, dtype, Epilogue(), counts=like, zero_unused=zero_unused, out=out)
-    return lambda a, b, splits, out: product(a.data, a.scales, b.data, b.scales, splits, None, None, out)
+    product = Product(a, b, shape, dtype, Epilogue(), counts=like, zero_unused=zero_unused, bias=bias, out=out)
+    return lambda a, b, splits, out, bias: product(a.data, a.scales, b.data, b.scales, splits, bias, None, out)
 
 
-_matmul_plans, _grouped_plans = Plans(_plan_matmul), Plans(_plan_grouped)
+def _plan_gradient(dy: SplitTensor, x: SplitTensor, dtype: torch.dtype, accumulate: bool, out: Optional) -> Plan:
+    a, b, _ = checks.column_copies(dy, x, dtype, accumulate, out)
+    shape = len(x), a.shape[0], b.shape[0]
+    if not a.data.numel() or not b.data.numel() or not len(x):
+        return lambda dy, x, out: (
+            x.splits.new_zeros(shape, dtype=dtype) if out is None else out if accumulate else out.zero_()
+        )
+    if not a.data.is_cuda or not cards.card(a.device.index).hopper:
+        return lambda dy, x, out: reference.weight_gradient(dy, x, out_dtype=dtype, accumulate=accumulate, out=out)
+    from .cuda import Product
+
+    product = Product(
+        a, b, shape, dtype, Epilogue(), counts=x.splits, residual=out if accumulate else None, out=out, depth=x.shape[0]
+    )
+
+    def run(dy: SplitTensor, x: SplitTensor, out: Optional) -> torch.Tensor:
+        a, b = dy.whole(True), x.whole(True)
+        return product(a.data, a.scales, b.data, b.scales, x.splits, None, out if accumulate else None, out)
+
+    return run
+
+
+_matmul_plans, _grouped_plans, _gradient_plans = Plans(_plan_matmul), Plans(_plan_grouped), Plans(_plan_gradient)
 
 
 def matmul(a: FP8Tensor, b: FP8Tensor, dtype: torch.dtype, accumulate: bool, out: Optional) -> torch.Tensor:
@@ -54,12 +77,25 @@ def matmul(a: FP8Tensor, b: FP8Tensor, dtype: torch.dtype, accumulate: bool, out
 
 
 def grouped_matmul(
-    a: FP8Tensor, b: FP8Tensor, splits: Splits, dtype: torch.dtype, zero_unused: bool, out: Optional
+    a: FP8Tensor,
+    b: FP8Tensor,
+    splits: Splits,
+    dtype: torch.dtype,
+    zero_unused: bool,
+    out: Optional,
+    bias: Optional = None,
 ) -> torch.Tensor:
     counts = splits if isinstance(splits, torch.Tensor) else None
-    key = a.kind, b.kind, dtype, zero_unused, kinds((counts, out))
-    plan = _grouped_plans.find(key, a, b, counts, dtype, zero_unused, out)
-    return plan(a, b, checks.check_counts(splits, a, b) if counts is None else counts, out)
+    key = a.kind, b.kind, dtype, zero_unused, kinds((counts, out, bias))
+    plan = _grouped_plans.find(key, a, b, counts, dtype, zero_unused, out, bias)
+    return plan(a, b, check_list(splits, b.shape[0], a.shape) if counts is None else counts, out, bias)
+
+
+def weight_gradient(
+    dy: SplitTensor, x: SplitTensor, dtype: torch.dtype, accumulate: bool, out: Optional
+) -> torch.Tensor:
+    key = dy.layout, x.layout, dtype, accumulate, kinds((dy.memory[1], x.memory[1], out))
+    return _gradient_plans.find(key, dy, x, dtype, accumulate, out)(dy, x, out)
 
 
 def unflatten(tensors: Sequence[torch.Tensor], traits: Sequence[int]) -> FP8Tensor:

@@ -8,6 +8,7 @@ from ...device.arguments import Groups, Target, View, Work
 from ...device.describe import view
 from ...device.epilogue import Finish
 from ...formats.fp8_format import BLOCK, Block
+from ...formats.split_tensor import ALIGNMENT
 from ...runtime import card as cards
 from ...runtime.binding import Bound, ByteMap, Number, address, integer, stride
 from ...runtime.launch import Scalar
@@ -15,6 +16,7 @@ from ...runtime.scratch import Scratch
 from ...runtime.sizes import ceil_div
 from ...runtime.strides import is_aligned, live_strides
 from ..epilogue import Epilogue
+from ..routed import Routed
 from ..settings import FewRows
 from . import config
 from .kernels.few_rows import few_rows_fp8
@@ -53,11 +55,20 @@ class Side(NamedTuple):
     block: Block
 
 
+class Rows(NamedTuple):
+    """How the groups divide the product."""
+
+    counts: Optional = None
+    packed: bool = False
+    routed: Routed | None = None
+    depth: int | None = None  # the sum of the counts, at most, if they run along K
+
+
 class Sink(NamedTuple):
     out: torch.Tensor
     bias: Optional
     residual: Optional
-    bias_rows: bool  # whether each row has its own
+    bias_rows: bool  # whether each row has its own, and not each group
     epilogue: Epilogue
     zero_unused: bool
 
@@ -70,7 +81,7 @@ def _byte_strides(codes: torch.Tensor) -> list[int]:
     return [step * codes.itemsize for step in live_strides(codes)[:2]]
 
 
-def _operand(name: str, side: Side) -> Operand:
+def _operand(name: str, side: Side, gather: Any = ()) -> Operand:
     strides, scales = _byte_strides(side.codes), ()
     if side.scales is not None:
         dtype, steps = side.scales.dtype, [0, *live_strides(side.scales)][-3:]
@@ -78,12 +89,14 @@ def _operand(name: str, side: Side) -> Operand:
         scales = View(start, tuple(stride(step, dtype.itemsize, 1) for step in steps))  # type: ignore[assignment]
     codes = View(address(name, torch.uint8, True), (_wide(strides[0], 16), _wide(strides[1], 16)))
     shift = 7 if side.block[0] == BLOCK else 0  # a lone block has a stride of 0
-    return Operand(codes, scales, integer(shift), integer(side.codes.shape[1]), integer(int(strides[0] > 0)))
+    return Operand(codes, scales, integer(shift), integer(side.codes.shape[1]), integer(int(strides[0] > 0)), gather)
 
 
-def _maps(name: str, codes: torch.Tensor, box: int) -> tuple[ByteMap, ...]:
+def _maps(name: str, codes: torch.Tensor, box: int, ragged: bool) -> tuple[ByteMap, ...]:
     (groups, rows, columns), strides = codes.shape, _byte_strides(codes)
     sizes, steps = (groups if strides[0] else 1, rows, columns * codes.itemsize), (strides[0] or 16, strides[1] or 16)
+    if ragged:
+        sizes, steps = (ceil_div(columns, ALIGNMENT), rows, BLOCK), (ALIGNMENT, steps[1])
     return tuple(ByteMap(name, sizes, steps, (1, height, 128)) for height in (box, rows % box or box))
 
 
@@ -104,20 +117,30 @@ def _target(out: torch.Tensor, bias: Optional, residual: Optional, height: int, 
     return Target(*fields, (), integer(ceil_div(height, halves), multiple), integer(height, multiple))  # type: ignore[call-arg]
 
 
-def bind(
-    device: int, x: Side, w: Side, settled: bool, counts: Optional, packed: bool, sink: Sink
-) -> tuple[Bound, bool]:
+def _groups(division: Rows, shape: Shape) -> Groups:
+    if division.routed:
+        return division.routed.groups
+    counts, number = view("counts", division.counts), integer(shape.groups)
+    if division.depth is None:
+        return Groups(counts, number, integer(shape.rows), fresh=integer(1))
+    return Groups((), number, integer(shape.rows), (), Groups(counts, number, integer(division.depth)), integer(1))
+
+
+def bind(device: int, x: Side, w: Side, settled: bool, division: Rows, sink: Sink) -> tuple[Bound, bool]:
     """The launch, and whether it can zero the unused rows itself."""
     out, bias, residual, bias_rows, epilogue, zero_unused = sink
-    card, (_, rows, width), height = cards.card(device), x.codes.shape, w.codes.shape[1]
+    card, rows, (_, height, width) = cards.card(device), out.shape[1], w.codes.shape
+    routed, ragged = division.routed, division.depth is not None
+    counted = routed is not None or (division.counts is not None and not ragged)
     names = (None if t is None else NAMES[t.dtype] for t in (x.codes, w.codes, x.scales, w.scales))
-    formats = Formats(*names, packed=packed and counts is not None, native=card.converts_fp8)  # type: ignore[misc, arg-type]
+    formats = Formats(*names, packed=division.packed and counted, native=card.converts_fp8)  # type: ignore[misc, arg-type]
     aligned = height % 16 == 0 and all(_is_aligned(t) for t in (out, bias, residual) if t is not None)
     varies = w.scales is not None and live_strides(w.scales)[-2] != 0
     by_row = varies and (w.block[0] == 1 or bool(epilogue.gated and height % BLOCK))
     dense_scales = _has_dense_scales(x), _has_dense_scales(w)
-    problem = Problem(formats, bool(epilogue.gated), by_row, out.itemsize, aligned, counts is not None, dense_scales)
-    shape = Shape(max(len(x.codes), len(w.codes)), rows, height, width)
+    schedule = bool(routed and routed.share), bool(routed and routed.ids), ragged
+    problem = Problem(formats, bool(epilogue.gated), by_row, out.itemsize, aligned, counted, dense_scales, *schedule)
+    shape = Shape(max(len(out), len(w.codes)), rows, height, width)
     settings = config.choose(problem, shape._replace(rows=config.bucket(problem, shape)), card)
     finish = Finish(
         channel_scales=False,
@@ -128,8 +151,8 @@ def bind(
         post=epilogue.post,
         halves=2 if problem.gated or isinstance(settings, FewRows) else 1,
     )
-    groups = Groups(view("counts", counts), integer(shape.groups), integer(rows))
-    operands: tuple[Any, ...] = _operand("x", x), _operand("w", w), groups, integer(width), integer(int(settled))
+    sides = _operand("x", x, routed.gather if routed else ()), _operand("w", w)
+    operands: tuple[Any, ...] = *sides, _groups(division, shape), integer(width), integer(int(settled))
     target = (
         _target(out, bias, residual, height, finish.halves, aligned),
         _wide(live_strides(out)[0], 8 if aligned else 1),
@@ -141,6 +164,6 @@ def bind(
     clusters, work = config.tiled_grid(settings, shape, card)
     sharing = clusters * bool(work.shared_tiles)
     scratch = Scratch(sharing * settings.tokens * settings.features, sharing * settings.warps + settings.draws)
-    maps = _maps("x", x.codes, settings.boxes[0]) + _maps("w", w.codes, settings.boxes[1])
+    maps = _maps("x", x.codes, settings.boxes[0], ragged) + _maps("w", w.codes, settings.boxes[1], ragged)
     arguments = maps, *operands, Work._make(map(integer, work)), *target, integer(zero_unused * len(out) * rows)
     return Bound(tiled_fp8, device, arguments, settings, clusters, Tensors._fields, scratch, (finish,)), True

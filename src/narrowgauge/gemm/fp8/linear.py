@@ -6,7 +6,6 @@ from ...formats import fp8_format
 from ...formats.fp8_format import BLOCK
 from ...formats.fp8_tensor import FP8Tensor
 from ...quantize.fp8 import reference
-from ...quantize.fp8.api import plan_codes
 from ...runtime import card as cards
 from ...runtime.plans import Plan
 from ..epilogue import Epilogue
@@ -30,6 +29,16 @@ def rounded(x: torch.Tensor) -> torch.Tensor:
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     values = reference.quantize_fp8(rows, block=INPUT_BLOCK, dtype=INPUT_DTYPE).dequantize().view(x.shape)
     return values + (x - x.detach()) if x.requires_grad else values
+
+
+def plan_inputs(x: torch.Tensor, device: torch.device) -> tuple[Plan, FP8Tensor]:
+    """How to quantise a matrix like x on a GPU, and the form of the result."""
+    from ...quantize.fp8 import cuda
+
+    blocks = fp8_format.scales_shape(x.shape, INPUT_BLOCK)
+    data = torch.empty_strided(x.shape, fp8_format.data_strides(x.shape), dtype=INPUT_DTYPE, device="meta")
+    scales = torch.empty_strided(blocks, fp8_format.scale_strides(blocks, INPUT_BLOCK), device="meta")
+    return cuda.plan(x, INPUT_BLOCK, INPUT_DTYPE, False, device.index), FP8Tensor(data, scales, INPUT_BLOCK)
 
 
 def plan(
@@ -61,10 +70,8 @@ def plan(
         multiply = Product(x, weight, shape, dtype, epilogue, **operands)  # type: ignore[arg-type]
         return lambda x, w, bias, residual, out: multiply(x, None, w.data, w.scales, None, bias, residual, out)
 
-    quantize, blocks = plan_codes(x.reshape(rows, width), INPUT_BLOCK, INPUT_DTYPE, False), (rows, -(-width // BLOCK))
-    data = torch.empty_strided((rows, width), fp8_format.data_strides((rows, width)), dtype=INPUT_DTYPE, device="meta")
-    scales = torch.empty_strided(blocks, fp8_format.scale_strides(blocks, INPUT_BLOCK), device="meta")
-    multiply = Product(FP8Tensor(data, scales, INPUT_BLOCK), weight, shape, dtype, epilogue, **operands)  # type: ignore[arg-type]
+    quantize, like = plan_inputs(x.reshape(rows, width), x.device)
+    multiply = Product(like, weight, shape, dtype, epilogue, **operands)  # type: ignore[arg-type]
 
     def in_fp8(x: torch.Tensor, weight: FP8Tensor, bias: Optional, residual: Optional, out: Optional) -> torch.Tensor:
         data, scales = quantize(x if x.ndim == 2 else x.reshape(rows, width))

@@ -1,7 +1,8 @@
-"""`matmul` and `grouped_matmul` as PyTorch custom ops, for the compiler."""
+"""The FP8 products as PyTorch custom ops, for the compiler."""
 
 import torch
 
+from ...formats.split_tensor import ROWS, Layout, SplitTensor
 from . import checks, dispatch
 from .dispatch import unflatten
 
@@ -38,3 +39,16 @@ def _(
     dtype: torch.dtype,
 ) -> torch.Tensor:  # fmt: skip
     return a[0].new_empty((*a[0].shape[:-1], b[0].shape[1]), dtype=dtype)
+
+
+@torch.library.custom_op("narrowgauge::weight_gradient", mutates_args=("out",))
+def weight_gradient(
+    dy: torch.Tensor, dy_dtype: torch.dtype, x: torch.Tensor, x_dtype: torch.dtype, sizes: list[int], accumulate: bool,
+    out: torch.Tensor,
+) -> None:  # fmt: skip
+    """From the memory of column-wise copies. `sizes` are the rows, and the widths of dy and of x."""
+    first, second = (
+        SplitTensor(Layout((sizes[0], width), len(out), ROWS, dtype), (None, memory))
+        for memory, dtype, width in ((dy, dy_dtype, sizes[1]), (x, x_dtype, sizes[2]))
+    )
+    dispatch.weight_gradient(first, second, out.dtype, accumulate, out)

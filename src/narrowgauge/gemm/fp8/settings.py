@@ -53,6 +53,9 @@ class Problem:
     aligned: bool  # whether the result, the bias and the residual can move 16 bytes at a time
     counted: bool  # whether groups have counts on the device
     dense_scales: tuple[bool, bool]  # whether x's and the weight's are fp32, in dense columns that start on 16 bytes
+    gathers: bool  # whether x's rows lie anywhere
+    owned: bool  # whether each row names its group
+    ragged: bool  # whether the groups follow one another along K, in column-wise copies
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Tiled(Problem):
     stream: bool
     residents: int
     stages: int = 0
+    lab: int = 0
     helper_registers = 40
 
     @property

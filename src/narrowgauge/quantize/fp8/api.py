@@ -17,18 +17,18 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 WEIGHT_BLOCK = BLOCK, BLOCK
 
 
-def plan_codes(x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool) -> Plan:
+def _plan_codes(x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool) -> Plan:
     """From tensors like x to their data and scales."""
     if x.is_cuda and x.numel():
         from .cuda import plan  # Triton is slow to import, and only Linux has it
 
-        return plan(x, block, dtype, power_of_two)
+        return plan(x, block, dtype, power_of_two, x.device.index)
     return partial(reference.quantize, block=block, dtype=dtype, power_of_two=power_of_two)
 
 
 def _plan(x: torch.Tensor, block: Any, dtype: torch.dtype, power_of_two: bool) -> Plan:
     block = reference.check(x, block, dtype, power_of_two)
-    codes = plan_codes(x, block, dtype, power_of_two)
+    codes = _plan_codes(x, block, dtype, power_of_two)
 
     def prepare(x: torch.Tensor) -> FP8Tensor:
         with torch.inference_mode(False):

@@ -45,11 +45,10 @@ def _tile(rows: int, columns: int, block: Block, card: cards.Card) -> tuple[int,
     return (32, BLOCK, 4, 32) if blocks > 64 * card.processors else (8, BLOCK, 4, 8)
 
 
-def plan(x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool) -> Plan:
-    card = cards.card(x.device.index)
-    if not card.converts_fp8:
+def plan(x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool, device: int) -> Plan:
+    if not cards.card(device).converts_fp8:
         return partial(reference.quantize, block=block, dtype=dtype, power_of_two=power_of_two)
-    return Quantize(x, block, dtype, power_of_two, card)
+    return Quantize(x, block, dtype, power_of_two, device)
 
 
 def _as_matrices(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -60,8 +59,8 @@ def _as_matrices(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 class Quantize(cards.OnDevice):
-    def __init__(self, x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool, card: cards.Card) -> None:
-        self._device, shape = x.device.index, fp8_format.scales_shape(x.shape, block)
+    def __init__(self, x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool, device: int) -> None:
+        self._device, card, shape = device, cards.card(device), fp8_format.scales_shape(x.shape, block)
         self._data = tuple(x.shape), fp8_format.data_strides(x.shape), dtype
         self._scales = shape, fp8_format.scale_strides(shape, block), torch.float32
         self._copies = _as_matrices(x) is None

@@ -44,10 +44,10 @@ def largest_magnitudes(x: torch.Tensor, block: Block) -> torch.Tensor:
 
 
 def quantize(
-    x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool
+    x: torch.Tensor, block: Block, dtype: torch.dtype, power_of_two: bool, floor: float = 0.0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     x = x.detach()
-    largest = largest_magnitudes(x, block)
+    largest = largest_magnitudes(x, block).clamp(min=floor)
     # By a tensor, because on a GPU PyTorch would multiply by a number's reciprocal.
     scales = (largest / torch.full_like(largest, LARGEST[dtype])).clamp(min=SMALLEST_SCALE)
     if power_of_two:

@@ -7,7 +7,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from ....device import warp_memory
 from ....device.arguments import Groups, Target
 from ....device.fp8 import copy_scales, load_widened, named_dtype, read_scales
-from ....device.groups import find_group
+from ....device.gather import source_rows
+from ....device.groups import await_groups, find_group, tile_rows
 from ....device.overlap import admit_next_kernel, await_previous_kernel
 from ....device.ptx import pinned
 from ....device.views import axis, cell
@@ -50,21 +51,31 @@ def _copy_weights(weight: gl.tuple, step: gl.tensor, stage: gl.tensor, F: gl.con
 
 
 @gluon.jit
+def _input_rows(x: Operand, token: gl.tensor, token_end: gl.tensor, F: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """That a lane copies: for each copy of codes, and then for the scales."""
+    lane = threads(32, S)[1]
+    rows: gl.tuple = ()
+    for first in gl.static_range(0, S.tokens, 4 // F.x_bytes):
+        rows += (source_rows(x.gather, token + first + lane // (8 * F.x_bytes), token_end),)
+    return rows + (source_rows(x.gather, token + lane, token_end),)
+
+
+@gluon.jit
 def _copy_inputs(inputs: gl.tuple, step: gl.tensor, stage: gl.tensor, F: gl.constexpr, S: gl.constexpr) -> None:
     """Scales follow the codes, which take half the room of 16-bit values."""
     BYTES: gl.constexpr = 128 * F.x_bytes
-    x, group, token, token_end, width = inputs
+    x, group, token, token_end, width, rows = inputs
     warp, lane = threads(32, S)
     start, block = stage_address(stage, warp, S) + S.x_offset, step * S.warps + warp
     for first in gl.static_range(0, S.tokens, 512 // BYTES):
         row, byte = first + lane * 16 // BYTES, lane * 16 % BYTES
-        column, source = BYTES * block + byte, cell(x.codes, (group, token + row))
+        column, source = BYTES * block + byte, cell(x.codes, (group, rows[first * BYTES // 512]))
         target = start + row * BYTES + (byte ^ _twist(row))
         warp_memory.copy_part(target, source + column, F.x_bytes * width - column, token + row < token_end)
     if len(x.scales):
         slots, pointers = (
             start + 128 * S.tokens + lane * F.x_slot,
-            scale_pointers(x, group, token + lane >> x.shift, block),
+            scale_pointers(x, group, rows[len(rows) - 1] >> x.shift, block),
         )
         copy_scales(slots, pointers, 128 * block < width, token + lane < token_end)
 
@@ -111,13 +122,15 @@ def few_rows_fp8(
 ) -> None:  # fmt: skip
     """A `settled` weight may be read early. Of any other, what first fills the ring is prefetched."""
     admit_next_kernel(S.overlap and S.early)
-    await_previous_kernel(S.overlap and len(groups.counts) > 0)
+    await_groups(groups, S.overlap)
     weight_tiles = gl.cdiv(w.height, 16 * S.strips)
     token_tile, first = gl.program_id(0) // weight_tiles, gl.program_id(0) % weight_tiles * S.strips
-    group, first_tile, first_row, count = find_group(groups, token_tile, S.tokens, F.packed)
-    if count > 0:
-        token = first_row + (token_tile - first_tile) * S.tokens
-        token_end, weight = gl.minimum(token + S.tokens, first_row + count), (w, group, first, width)
+    found = find_group(groups, token_tile, S.tokens, F.packed)
+    if found.rows > 0:
+        token, token_end = tile_rows(found, token_tile, S.tokens)
+        group = found.number
+        inputs = x, group, token, token_end, width, _input_rows(x, token, token_end, F, S)
+        weight = w, group, first, width
         if S.overlap and settled == 0:
             warp, lane = threads(32, S)
             rows, real = _weight_rows(weight, lane * S.warps + warp)
@@ -125,6 +138,6 @@ def few_rows_fp8(
             prefetch_rows(w, group, rows, real, 0, gl.minimum(S.stages * S.warps * S.run, width))
             await_previous_kernel(True)
         multiply_tile(
-            (x, group, token, token_end, width), weight, width, (token, token_end, first), admit_step,
+            inputs, weight, width, (token, token_end, first), admit_step,
             target_of_group(target, group, group_stride), _copy_inputs, _copy_weights, _multiply, 1.0, F, FINISH, S,
         )  # fmt: skip

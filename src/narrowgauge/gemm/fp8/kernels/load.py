@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from ....device import barriers, cluster_sum, tma
 from ....device.fp8 import copy_scales
+from ....device.gather import copy_rows, find_rows, source_rows
 from ....device.overlap import admit_next_kernel, await_previous_kernel
 from ....device.ptx import shared_base, unhoisted
 from ....device.views import moved
@@ -50,15 +51,28 @@ def _find_boxes(operand: Operand, ticket: Ticket, SIDE: gl.constexpr, S: gl.cons
 
 @gluon.jit
 def _load_codes(
-    boxes: gl.tuple, group: gl.tensor, block: gl.tensor, stage: gl.tensor, SIDE: gl.constexpr, S: gl.constexpr
-) -> None:
-    PANELS: gl.constexpr = 1 if SIDE else S.formats.x_bytes
+    operand: Operand, boxes: gl.tuple, ticket: Ticket, step: gl.tensor, stage: gl.tensor, width: gl.tensor,
+    SIDE: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    """In a `ragged` product, a map has a plane that starts at each sector. A short block reads in front of its plane,
+    where there are zeros, in place of the next group's codes.
+    """
+    SIZE: gl.constexpr = 1 if SIDE else S.formats.x_bytes
     start = shared_base() + S.ring_offsets[SIDE] + stage * (S.blocks * S.block_bytes[SIDE])
-    for box in gl.static_range(len(boxes)):
-        byte_map, row, needed = boxes[box]
-        for panel in gl.static_range(S.blocks * PANELS):
-            target = start + 128 * (panel * S.heights[SIDE] + box * S.boxes[SIDE])
-            tma.load_box(target, byte_map, (group, row, 128 * (block * PANELS + panel)), full(stage, S), needed)
+    plane, byte = ticket.group * operand.grouped, (ticket.first + step) * (128 * S.blocks * SIZE)
+    if S.ragged:
+        plane, byte = (ticket.tile >> 3) + 4 * step, gl.where(step == ticket.steps - 1, -32 * (ticket.tile & 7), 0)
+    if S.gathers and SIDE == 0:
+        count, stride = ticket.token_end - ticket.token, operand.codes.strides[1].to(gl.int32)
+        copy_rows(start, operand.codes.start, stride, boxes, count, byte, SIZE * width, S.tokens, S.blocks * SIZE)
+        if not len(operand.scales):
+            barriers.include_copies(full(stage, S), True)
+    else:
+        for box in gl.static_range(len(boxes)):
+            byte_map, row, needed = boxes[box]
+            for panel in gl.static_range(S.blocks * SIZE):
+                target = start + 128 * (panel * S.heights[SIDE] + box * S.boxes[SIDE])
+                tma.load_box(target, byte_map, (plane, row, byte + 128 * panel), full(stage, S), needed)
 
 
 @gluon.jit
@@ -68,6 +82,7 @@ def _find_scales(operand: Operand, ticket: Ticket, SIDE: gl.constexpr, S: gl.con
     found: gl.tuple = ()
     for first in gl.static_range(0, COUNT, 32):
         rows, needed = _rows(operand, ticket, (first + barriers.thread_index() % COUNT) * S.scale_rows[SIDE], SIDE, S)
+        rows = source_rows(operand.gather, rows, ticket.token_end)
         found += (unhoisted(gl.where(needed, rows >> operand.shift, 0)),)
     return found
 
@@ -86,7 +101,7 @@ def _load_scales(
         pointers = scale_pointers(operand, group, rows[first % COUNT // 32], blocks)
         real = 128 * blocks < width if S.blocks > 1 else gl.to_tensor(True)
         copy_scales(slots + first * S.slots[SIDE], pointers, real, active)
-    barriers.include_copies(full(stage, S), active)
+    barriers.include_copies(full(stage, S), True if S.gathers and SIDE == 0 else active)
 
 
 @gluon.jit
@@ -128,13 +143,18 @@ def load(operand: Operand, width: gl.tensor, settled: gl.tensor, SIDE: gl.conste
     index, stage, phase = 0, 0, 1
     ticket = await_ticket(index, S)
     while ticket.steps > 0:
-        boxes, nbytes = _find_boxes(operand, ticket, SIDE, S)
-        if S.bulk_scales[SIDE]:
+        if S.gathers and SIDE == 0:
+            boxes, nbytes = find_rows(operand.gather, ticket.token, ticket.token_end, S.tokens), 0
+        else:
+            boxes, nbytes = _find_boxes(operand, ticket, SIDE, S)
+        if S.gathers and SIDE == 0 and S.tokens >= 32:
+            scale_rows = boxes
+        elif S.bulk_scales[SIDE]:
             scale_rows = _find_run(operand, ticket, SIDE, S)
             nbytes += S.blocks * scale_rows[1]
         else:
             scale_rows = _find_scales(operand, ticket, SIDE, S)
-        if SIDE == 1 and not S.counted and (index == 0) & (settled == 0):
+        if SIDE == 1 and not S.counted and not S.ragged and (index == 0) & (settled == 0):
             _prefetch(operand, ticket, width, S)
         if SIDE == 0 or settled == 0:
             await_previous_kernel(True)
@@ -143,7 +163,7 @@ def load(operand: Operand, width: gl.tensor, settled: gl.tensor, SIDE: gl.conste
                 admit_next_kernel(True)
             block = (ticket.first + step) * S.blocks
             barriers.await_phase(free(stage, S), phase)
-            _load_codes(boxes, ticket.group * operand.grouped, block, stage, SIDE, S)
+            _load_codes(operand, boxes, ticket, step, stage, width, SIDE, S)
             if S.bulk_scales[SIDE]:
                 _load_run(operand, scale_rows, block, stage, width, SIDE, S)
             elif len(operand.scales):

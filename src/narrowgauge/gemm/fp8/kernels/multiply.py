@@ -121,6 +121,8 @@ def _multiply_parts(
     products, scales = (totals[0],) * S.blocks, (gl.zeros_like(_block_scales(stage, lag, 0, MMA, S)[0]),) * S.blocks
     for _ in range(gl.maximum(steps, 1)):  # a path around the loop makes ptxas serialise the wgmmas
         barriers.await_phase(full(stage, S), phase)
+        if S.gathers and PARTS > 0 and not S.lab & 1:
+            barriers.fence_proxies()
         following, its_phase = barriers.advance(stage, phase, S.stages)
         for part in gl.static_range(PARTS):
             totals = _add_products(totals, products, scales, (part + PARTS - 1) % PARTS)
@@ -144,6 +146,8 @@ def multiply_segment(
 ) -> gl.tuple:
     """Each part's totals, [left, right], and the next stage and phase."""
     own = ticket.token_end - ticket.token - 64 * turns.own_warpgroup()
+    if S.ragged:
+        own = gl.where(ticket.tile & 7 == 4, 0, own)  # an idle group
     if not S.skips or own > (S.parts - 1) * S.left:
         totals, stage, phase = _multiply_parts(memory, ticket, stage, phase, S.parts, S)
     elif S.parts > 1 and own > 0:

@@ -15,6 +15,7 @@ class Operand(NamedTuple):
     shift: Any  # from a row to its block
     height: Any
     grouped: Any  # 1, or 0 if all groups share it
+    gather: Any
 
 
 @gluon.jit
@@ -35,7 +36,8 @@ def prefetch_rows(
 
 @gluon.jit
 def target_of_group(target: Target, group: gl.tensor, stride: gl.tensor) -> Target:
-    """A residual has groups only where it is the result itself."""
+    """A residual has groups only where it is the result itself. A bias then has a row for each."""
     out, out_stride, bias, bias_stride, residual, residual_stride, scales, half, height = target
     offset = group.to(gl.int64) * stride
+    bias += group.to(gl.int64) * bias_stride
     return Target(out + offset, out_stride, bias, bias_stride, residual + offset, residual_stride, scales, half, height)

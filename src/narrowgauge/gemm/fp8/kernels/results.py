@@ -120,7 +120,8 @@ def zero_unused(groups: Groups, zeroed: gl.tensor, target: Target, group_stride:
 def store_tile(ticket: Ticket, target: Target, S: gl.constexpr) -> None:
     IO: gl.constexpr = _store_layout(S.width, S.out_bytes, S.aligned)
     SHAPE: gl.constexpr = [min(4 * IO.threads_per_warp[0], S.tokens), S.width]
-    for first in range(0, gl.where(ticket.first == 0, ticket.token_end - ticket.token, 0), SHAPE[0]):
+    handed_over = ticket.first > 0 if S.stream else False
+    for first in range(0, gl.where(handed_over, 0, ticket.token_end - ticket.token), SHAPE[0]):
         start = shared_base() + S.staged_offset + first * S.staged_pitch
         addresses = _addresses(start, SHAPE, S.staged_pitch, S.out_bytes, IO)
         values = warp_memory.load(addresses, target.out.dtype.element_ty, IO.size_per_thread[1])

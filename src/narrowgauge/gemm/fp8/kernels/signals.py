@@ -20,7 +20,7 @@ class Ticket(NamedTuple):
     first: Any  # of its steps
     group: Any
     feature: Any
-    tile: Any
+    tile: Any  # or, in a `ragged` product, 8 times the sector at which K starts, plus those that its last block lacks
     admit_step: Any  # at which the next kernel may start, or -1
 
 

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ....device.arguments import Groups, Work
 from ....device.flags import draw
-from ....device.groups import count_all, find_group
+from ....device.groups import await_groups, count_all, find_group, tile_rows
 from ....device.overlap import await_previous_kernel
 from ....device.schedule import count_segments, locate, segment, whole_tiles_first
 from .signals import Ticket, write_ticket
@@ -13,8 +13,8 @@ from .signals import Ticket, write_ticket
 
 @gluon.jit
 def count_tiles(work: Work, groups: Groups, S: gl.constexpr) -> Work:
+    await_groups(groups, True)
     if S.counted:
-        await_previous_kernel(True)
         return Work(count_all(groups, S.dealt[0], S.formats.packed)[0], *work[1:])
     else:
         return work
@@ -31,18 +31,23 @@ def _deal(
     half their tokens by twice their features. Two such neighbours trade halves, and one that is alone makes two halves.
     """
     tile, first, end = part
-    group, first_tile, first_row, count = find_group(groups, tile // work.weight_tiles, S.dealt[0], S.formats.packed)
-    token_tile, weight_tile = locate(work, tile - first_tile * work.weight_tiles, gl.cdiv(count, S.dealt[0]))
+    group = find_group(groups, tile // work.weight_tiles, S.dealt[0], S.formats.packed)
+    token_tile, weight_tile = locate(work, tile - group.first_tile * work.weight_tiles, gl.cdiv(group.rows, S.dealt[0]))
+    if S.ragged:
+        depth = find_group(groups.depths, group.number, 128, True, BY_INDEX=True)
+        first, end = depth.first_tile, depth.first_tile + gl.maximum(gl.cdiv(depth.rows, 128), 1)
+        tile = 8 * depth.first_sector + 4 * (end - first) - gl.cdiv(depth.rows, 32)
     if S.paired:
         token_tile, weight_tile = token_tile // 2, 2 * weight_tile + token_tile % 2
-    token, feature = first_row + token_tile * S.tokens, weight_tile * S.width
-    token_end = gl.minimum(token + S.tokens, first_row + count)
+    token, token_end = tile_rows(group, group.first_tile + token_tile, S.tokens)
+    feature = weight_tile * S.width
     feature_end = feature + S.width
     if S.paired:
         feature_end = gl.minimum(feature_end + gl.where(token_end - token > S.dealt[0], 0, S.width), features)
     while feature < feature_end:
         admit_step = gl.where(last & (feature + S.width >= feature_end), gl.maximum(end - first - work.lead, 0), -1)
-        write_ticket(written, Ticket(end - first, token, token_end, first, group, feature, tile, admit_step), S)
+        ticket = Ticket(end - first, token, token_end, first, group.number, feature, tile, admit_step)
+        write_ticket(written, ticket, S)
         feature, written = feature + S.width, written + 1
     return written
 
