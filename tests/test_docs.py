@@ -15,6 +15,13 @@ def test_the_first_example_runs(page):
     assert names["y"].isfinite().all()
 
 
+def test_every_example_about_experts():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "moe.md").read_text(), re.S):
+        exec(code, names)
+    assert names["y"].isfinite().all() and names["layer"].weight.grad.any() and names["sums"].shape == (8, 256, 512)
+
+
 def test_ci_runs_the_readme_test_command():
     (command,) = (line for line in (ROOT / "README.md").read_text().splitlines() if "bin/pytest" in line)
     assert command in (ROOT / ".ci" / "run").read_text()

@@ -1,5 +1,7 @@
 """The kernels that real expert layers get compile, fit the card, use the intended instruction and do not spill."""
 
+from array import array
+
 import pytest
 import torch
 
@@ -70,11 +72,16 @@ def test_the_layer_is_portable(capability, bits):
     assert all(name.startswith("few_rows") for name in compile_layer(capability, bits, 1024)[1:-1])
 
 
-@pytest.mark.parametrize(("capability", "block"), [(90, ROWS), (90, TILES), (89, (None, None))])
-def test_splitting(capability, block):
-    x = torch.empty(4096, 2048, dtype=BF16)
+@pytest.mark.parametrize(
+    ("capability", "block", "form"),
+    [(90, ROWS, "packed"), (90, ROWS, "separate"), (90, TILES, "batch"), (89, (None, None), "packed")],
+)
+def test_splitting(capability, block, form):
+    x = torch.empty(*((256, 16) if form == "batch" else (4096,)), 2048, dtype=BF16)
+    layout, listed = Layout(tuple(x.shape), 256, block, E4M3), None if form == "batch" else array("H", [16] * 256)
     with compile_only(capability) as kernels:
-        Split(x, None, True, Layout(tuple(x.shape), 256, block, E4M3), Options(), None)(x, None, [16] * 256)
+        plan = Split(x, None, bool(listed), layout, Options(), None, form == "separate")
+        plan(x.split(16) if form == "separate" else x, None, listed)
     assert_sound(kernels, capability)
     code = sass(kernels[-1])
     assert len(kernels) == 1 + (block[0] is None) and "LDG.E.128" in code and "STG.E.U8" not in code

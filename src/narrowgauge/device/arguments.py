@@ -44,7 +44,7 @@ class Work(NamedTuple):
     last_strip: Any  # where the weight's last tile starts
     steps: Any
     shared_tiles: Any
-    lead: Any  # how many steps before its last load a block admits the next kernel
+    lead: Any  # how many steps before its last load a block admits the next kernel, or -1 for at once
 
 
 class Groups(NamedTuple):

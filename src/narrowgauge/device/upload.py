@@ -12,10 +12,9 @@ from triton.experimental.gluon import language as gl
 from ..runtime import card as cards
 from ..runtime.binding import Number, address
 from ..runtime.launch import Kernel, Scalar, pointer
-from ..runtime.sizes import ceil_div
 
 WORDS = 64  # of 8 bytes, that a launch uploads
-TABLE_WORDS = 32, 128, 384  # a kernel's arguments end at 4 KB
+TABLE_WORDS = 32, 64, 128, 384  # a kernel's arguments end at 4 KB
 
 
 @gluon.jit
@@ -47,16 +46,15 @@ def upload(values: Sequence[int], device: int) -> torch.Tensor:
 class Table:
     """Integers that are a kernel's first `arguments`. Too many for that are uploaded, as its tensor "table"."""
 
-    def __init__(self, form: Struct) -> None:
-        count = next((words for words in TABLE_WORDS if ceil_div(form.size, 8) <= words), 0)
-        self._form = Struct(f"{form.format}{max(8 * count - form.size, 0)}x")
+    def __init__(self, nbytes: int) -> None:
+        count = next((words for words in TABLE_WORDS if nbytes <= 8 * words), 0)
         self._words = Struct(f"{count}q")
         self.arguments: tuple[Any, ...] = (Number(Scalar("i64"), 0),) * count or (address("table", torch.int64),)
 
-    def send(self, values: Sequence[int], device: int) -> tuple[Any, torch.Tensor | None]:
+    def send(self, packed: bytes, device: int) -> tuple[Any, torch.Tensor | None]:
         """The launch's first values, or else its tensor."""
-        packed = self._form.pack(*values)
-        return (self._words.unpack(packed), None) if self._words.size else ((), _upload_bytes(packed, device))
+        size = self._words.size
+        return (self._words.unpack(packed.ljust(size, b"\0")), None) if size else ((), _upload_bytes(packed, device))
 
 
 @gluon.constexpr_function

@@ -1,8 +1,8 @@
 """Experts' row counts, as every op takes them: a list, or a tensor that only the device reads."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate
-from operator import index
 
 import torch
 
@@ -10,15 +10,23 @@ Splits = torch.Tensor | Sequence[int]
 MOST_GROUPS = 1 << 16
 
 
-def check_list(splits: Splits, groups: int | None, shape: Sequence[int]) -> list[int]:
-    """For `[rows, in]` or `[groups, capacity, in]`."""
+def count_code(shape: Sequence[int]) -> str:
+    """The `array` type that holds any count of these rows. A launch takes less time with the shorter one."""
+    return "H" if shape[-2] < 1 << 16 else "I"
+
+
+def check_list(splits: Splits, groups: int | None, shape: Sequence[int]) -> Sequence[int]:
+    """For `[rows, in]` or `[groups, capacity, in]`. Making an array of them is the fastest check that there is."""
+    if torch.compiler.is_compiling():  # the op checks them, so that other counts need no other graph
+        return list(splits)
     try:
-        counts = list(map(index, splits))
+        counts = array(count_code(shape), splits if type(splits) is list else list(splits))
     except TypeError:
         raise TypeError(f"splits is {splits!r}; it must be a list of integers or a tensor of them") from None
-    groups = len(counts) if groups is None else groups
-    if len(counts) != groups or min(counts, default=0) < 0:
-        raise ValueError(f"splits is {counts}; it must have a count of 0 or more for each of the {groups} groups")
+    except OverflowError:
+        raise ValueError(f"splits is {splits}; each count must be 0 or more, and no more than the rows") from None
+    if groups is not None and len(counts) != groups:
+        raise ValueError(f"splits is {splits}; it must have a count for each of the {groups} groups")
     if len(shape) == 2 and sum(counts) != shape[0]:
         raise ValueError(f"splits sums to {sum(counts)}; it must sum to the {shape[0]} rows")
     if len(shape) == 3 and max(counts, default=0) > shape[1]:
@@ -34,10 +42,12 @@ def check_tensor(counts: torch.Tensor, groups: int, device: torch.device) -> Non
         )
 
 
-def take(splits: Splits | None, shape: Sequence[int]) -> tuple[torch.Tensor | None, list[int] | None]:
+def take(splits: Splits | None, shape: Sequence[int]) -> tuple[torch.Tensor | None, Sequence[int] | None]:
     """As a tensor, or as a checked list."""
     if splits is None or isinstance(splits, torch.Tensor):
         return splits, None
+    if len(shape) not in (2, 3):
+        raise ValueError(f"x has shape {tuple(shape)}; it must be [rows, in] or [experts, capacity, in]")
     return None, check_list(splits, shape[0] if len(shape) == 3 else None, shape)
 
 

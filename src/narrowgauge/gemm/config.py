@@ -79,7 +79,10 @@ LAB: dict = {}
 
 def few_rows_for_experts(mean: int, owned: bool, weight: Product, card: Card) -> FewRows:
     """For a bucket of the experts' mean rows. Blocks are small, so that some load while others find their rows."""
-    tokens, strips, warps, residents = 1 if owned else min(4 * mean, 16), 16 // weight.bits, 4, 4
+    tokens, strips = 1 if owned else 4 if mean == 1 else 8 if mean <= 4 else 16, 16 // weight.bits
+    # Each warp gets a few steps, or else starting and summing would take longer than those.
+    warps = next((warps for warps in (4, 2) if weight.width * weight.bits >= warps * (1024 if owned else 2048)), 1)
+    residents = {4: 4, 2: 6, 1: 12}[warps]
     settings = FewRows.of(weight, tokens, strips, warps, 0, residents, card.overlaps_launches)
     stage = warps * settings.stage_bytes
     residents = min(residents, card.shared_bytes // (2 * stage + RESERVED_BYTES))
@@ -90,10 +93,10 @@ def few_rows_for_experts(mean: int, owned: bool, weight: Product, card: Card) ->
 @lru_cache(maxsize=4096)
 def choose_for_experts(mean: int, owned: bool, gathers: bool, weight: Product, card: Card) -> FewRows | ManyRows:
     if "few" in LAB:
-        return FewRows.of(weight, *LAB["few"], True)
-    if not LAB and (owned or mean <= 2 or not card.hopper):
+        return replace(FewRows.of(weight, *LAB["few"][:5], True), order=len(LAB["few"]) - 5)
+    if not LAB and (owned or mean <= 4 or not card.hopper):
         return few_rows_for_experts(mean, owned, weight, card)
-    tokens = min(max(2 * mean, 32), 256)
+    tokens = 256 if mean >= 512 else min(max(mean, 32), 128)
     strips, residents = 4 if weight.bits == 8 and tokens <= 64 else 8, 2 if tokens <= 64 else 1
     if "many" in LAB:
         tokens, strips, residents = LAB["many"]
@@ -197,7 +200,7 @@ def experts_grid(settings: ManyRows, token_tiles: int, weight: Product, card: Ca
     return min(token_tiles * weight_tiles, card.processors * settings.residents), Work(
         token_tiles=token_tiles,
         weight_tiles=weight_tiles,
-        band=1024 // settings.tokens,
+        band=LAB.get("band", 1024 // settings.tokens),
         tile_tokens=settings.tokens,
         loaded_tokens=settings.tokens,
         last_strip=max(weight.strips - settings.strips, 0),

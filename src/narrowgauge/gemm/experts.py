@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
 
 import torch
 
@@ -19,10 +18,10 @@ from . import config, launches
 from .few_rows_int import few_rows_of_experts
 from .many_rows import many_rows
 from .routed import Routed
-from .settings import FewRows
+from .settings import FewRows, ManyRows
 from .tiles import Experts, list_tiles
 
-NAMES = "x", "words", "scales", "zeros", "counts", "tiles", "out"
+NAMES = "x", "words", "scales", "zeros", "counts", "out"
 
 
 @dataclass(frozen=True)
@@ -45,70 +44,62 @@ class ExpertProduct:
     def __init__(
         self, dtype: torch.dtype, weight: IntWeight, routed: Routed, activation: str | None, gated: bool
     ) -> None:
-        device, height = weight.device.index, weight.shape[1]
-        source, product = launches.describe(weight, dtype, cards.card(device))
-        mean = config.bucket(ceil_div(routed.slots, routed.experts))
-        if config.LAB.get("copy") and not routed.share:
-            routed = routed._replace(share=1, ids=None)
-            plain = True
-        else:
-            plain = False
-        settings = config.choose_for_experts(mean, routed.ids is not None, routed.share > 0, product, source.card)
+        self._device, self._routed, height = weight.device.index, routed, weight.shape[1]
+        self._source, self._weight = launches.describe(weight, dtype, cards.card(self._device))
         width, multiple = height // 2 if gated else height, 8 if height % 16 == 0 else 1
-        self._device, self._result = device, ((routed.slots, width), (width, 1), dtype)
+        self._result = (routed.slots, width), (width, 1), dtype
         out = address("out", dtype, multiple > 1), Number(Scalar("i64", multiple), width)
         sizes = integer(half_height(height), multiple), integer(height, multiple)
-        target = Target(*out, *out, *out, address("scales", source.scales, True), *sizes)
+        target = Target(*out, *out, *out, address("scales", self._source.scales, True), *sizes)
         finish = Finish(weight.group_size is None, None, activation, gated, None, None)
-        words, groups = launches.plane_sizes(product)
-        columns = launches.whole_vectors(product.width)
-        x = _matrix("x", dtype, (columns, routed.slots, columns), 8)
-        tiles = routed.slots if routed.ids else config.packed_tiles(routed.slots, routed.experts, settings.tokens)
-        self.tile_tokens = None if isinstance(settings, FewRows) else settings.tokens
-        arguments: tuple[Any, ...]
+        columns = launches.whole_vectors(self._weight.width)
+        x = _matrix("x", dtype, (columns, routed.rows_of_x, columns), 8)
+        mean, owned = config.bucket(ceil_div(routed.slots, routed.experts)), routed.ids is not None
+        settings = config.choose_for_experts(mean, owned, routed.share > 0, self._weight, self._source.card)
+        tiles = routed.slots if owned else config.packed_tiles(routed.slots, routed.experts, settings.tokens)
         if isinstance(settings, FewRows):
-            blocks, admit_step = config.few_rows_grid(settings, tiles * settings.tokens, product, source.card)
-            planes = (
-                _matrix("words", torch.int32, words, CHUNK_WORDS),
-                _matrix("scales", source.scales, groups, 16),
-                _matrix("zeros", torch.uint8, groups, 16),
-            )
-            arguments = x, routed.gather, *planes, routed.groups, integer(admit_step), target
-            constants = replace(source.decoder, small_scales=False), finish
-            self._bound = Bound(few_rows_of_experts, device, arguments, settings, blocks, NAMES, None, constants)
-            return
+            self.listed, self._launches = None, self._few_rows(settings, tiles, x, target, finish)
+        else:
+            self.listed, self._launches = settings.tokens, self._many_rows(settings, tiles, x, target, finish)
 
-        listed, self._tiles = address("tiles", torch.int32), (1 + 3 * tiles,)
-        self._list = Bound(
-            list_tiles, device, (routed.groups, integer(settings.tokens), listed), Listing(), tiles, NAMES
+    def _few_rows(self, settings: FewRows, tiles: int, x: Matrix, target: Target, finish: Finish) -> list[Bound]:
+        source, (words, groups) = self._source, launches.plane_sizes(self._weight)
+        blocks, admit_step = config.few_rows_grid(settings, tiles * settings.tokens, self._weight, source.card)
+        planes = (
+            _matrix("words", torch.int32, words, CHUNK_WORDS),
+            _matrix("scales", source.scales, groups, 16),
+            _matrix("zeros", torch.uint8, groups, 16),
         )
-        x_tiles, plane_tiles = launches.many_rows_tiles(source, settings)
+        arguments = x, self._routed.gather, *planes, self._routed.groups, integer(admit_step), target
+        constants = replace(source.decoder, small_scales=False), finish
+        return [Bound(few_rows_of_experts, self._device, arguments, settings, blocks, NAMES, None, constants)]
+
+    def _many_rows(self, settings: ManyRows, tiles: int, x: Matrix, target: Target, finish: Finish) -> list[Bound]:
+        """With the launch that lists the tiles first, unless the previous product has done so."""
+        source, routed, weight = self._source, self._routed, self._weight
+        (x_tiles, plane_tiles), (words, groups) = (
+            launches.many_rows_tiles(source, settings),
+            launches.plane_sizes(weight),
+        )
         tiled = compress(zip(NAMES[1:4], (words, groups, groups), strict=True), launches.tiled_planes(source))
         maps = tuple(
             TileMap(kind, name, index, (size[0], routed.experts * size[1], size[2]))
             for index, (kind, (name, size)) in enumerate(zip(plane_tiles, tiled, strict=True), 1)
         )
-        blocks, work = config.experts_grid(settings, tiles, product, source.card)
-        x_map = TileMap(x_tiles, "x", 0, (columns, routed.slots // (routed.share or 1), product.width))
-        fresh = Number(Scalar(), 1)
-        experts = Experts(
-            listed,
-            integer(product.strips),
-            fresh,
-            routed.gather._replace(slots=()) if plain else routed.gather,
-            x._replace(stride=integer(columns)),
-        )
-        arguments = x_map, maps, Work._make(map(integer, work)), target, experts
-        self._bound = Bound(
-            many_rows, device, arguments, settings, blocks, NAMES, Scratch(0, 0), (source.decoder, finish)
-        )
+        x_map = TileMap(x_tiles, "x", 0, (x.stride.value, routed.rows_of_x, weight.width))
+        listed, lists = address("counts", torch.int32, offset=4 * routed.size), routed.listed != settings.tokens
+        experts = Experts(listed, integer(weight.strips), integer(int(lists)), routed.gather, x)
+        blocks, work = config.experts_grid(settings, tiles, weight, source.card)
+        arguments, constants = (x_map, maps, Work._make(map(integer, work)), target, experts), (source.decoder, finish)
+        product = Bound(many_rows, self._device, arguments, settings, blocks, NAMES, Scratch(0, 0), constants)
+        if not lists:
+            return [product]
+        listing = routed.groups, integer(settings.tokens), listed
+        return [Bound(list_tiles, self._device, listing, Listing(), tiles, NAMES), product]
 
     def __call__(self, x: torch.Tensor, weight: IntWeight, counts: torch.Tensor) -> torch.Tensor:
-        (words, scales, zeros), stream, tiles = weight.packed, cards.current_stream(self._device), None
-        if self.tile_tokens:
-            tiles = cards.allocate(self._tiles, (1,), torch.int32)
-        tensors = x, words, scales, words if zeros is None else zeros, counts, tiles, cards.allocate(*self._result)
-        if self.tile_tokens:
-            self._list(stream, tensors)
-        self._bound(stream, tensors)
+        (words, scales, zeros), stream = weight.packed, cards.current_stream(self._device)
+        tensors = x, words, scales, words if zeros is None else zeros, counts, cards.allocate(*self._result)
+        for launch in self._launches:
+            launch(stream, tensors)
         return tensors[-1]

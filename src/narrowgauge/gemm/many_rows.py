@@ -36,7 +36,8 @@ def _load_inputs(
         tile, first, end = segment(work, index, S)
         token, token_end = place(work, tile, experts, S)[:2]
         if S.gathers:
-            rows = find_rows(experts.gather, token, token_end, S.tokens)
+            half = barriers.thread_index() // 32
+            rows = find_rows(experts.gather, token, token_end, half, S.tokens)
         for step in range(first, end):
             if (index == segments - 1) & (step == gl.maximum(first, end - work.lead)):
                 admit_next_kernel(True)
@@ -44,7 +45,9 @@ def _load_inputs(
             if S.gathers:
                 start, stride, _, width = experts.x
                 target, byte = shared_base() + cursor[0] * S.x_bytes, 2 * step * S.step
-                copy_rows(target, start, 2 * stride, rows, token_end - token, byte, 2 * width, S.tokens, S.step // 64)
+                copy_rows(
+                    target, start, 2 * stride, rows, token_end - token, half, byte, 2 * width, S.tokens, S.step // 64
+                )
                 hopper.async_copy.mbarrier_arrive(full)
                 mbarrier.arrive(full)
             else:
@@ -278,7 +281,17 @@ def many_rows(
     shared = (inputs, planes, ring, x.shape[0], scratch, experts)
     LOADER_REGISTERS: gl.constexpr = S.loader_registers
     # The last three partitions make up a warpgroup, so that no warp idles outside the cluster's barrier.
-    if S.teams == 1:
+    if S.gathers:
+        gl.warp_specialize(
+            [
+                (_multiply, (gl.constexpr(0), shared, work, target, DECODER, FINISH, S)),
+                (_load_inputs, (x, inputs, ring, work, experts, S)),
+                (_load_weights, (weight, planes, ring, work, experts, DECODER, S)),
+            ],
+            [2, 1],
+            [LOADER_REGISTERS, LOADER_REGISTERS],
+        )
+    elif S.teams == 1:
         gl.warp_specialize(
             [
                 (_multiply, (gl.constexpr(0), shared, work, target, DECODER, FINISH, S)),

@@ -16,6 +16,21 @@ class Routed(NamedTuple):
     slots: int
     ids: torch.dtype | None  # if the slots are left unsorted
     share: int  # of slots that take the same row of x, or 0 if x has a row for each, in order
+    listed: int | None = None  # the tokens of the tiles that the previous product has listed, after the routing
+
+    @property
+    def rows_of_x(self) -> int:
+        return self.slots // (self.share or 1)
+
+    @property
+    def size(self) -> int:
+        """Of the routing, which ends with each slot's row."""
+        return self.experts + 2 * self.slots
+
+    @property
+    def spare(self) -> int:
+        """Room for that list, whose tiles have 16 tokens or more."""
+        return 1 + 3 * min(self.slots, self.experts + self.slots // 16)
 
     @property
     def groups(self) -> Groups:

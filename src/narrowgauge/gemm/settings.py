@@ -41,6 +41,7 @@ class FewRows:
     word_bytes: int  # these three are one strip's, in a run
     scale_bytes: int
     zero_bytes: int
+    order: int = 0
     window: int = 2  # stages in flight while the ring first fills
     early: bool = False  # whether to admit the next kernel even before the previous one has ended
     run = 128  # columns that a warp takes in a step
@@ -133,7 +134,9 @@ class ManyRows:
     def widths(self) -> tuple[int, ...]:
         """A tile multiplies the fewest of these tokens that will do. Small tiles are bound by decoding anyway."""
         if self.uneven:
-            return {32: (32,), 64: (32, 64), 128: (32, 64, 96, 128), 256: (32, 128, 160, 192, 256)}[self.tokens]
+            return {16: (16,), 32: (32,), 64: (32, 64), 128: (32, 64, 96, 128), 256: (32, 128, 160, 192, 256)}[
+                self.tokens
+            ]
         return (5 * self.tokens // 8, 3 * self.tokens // 4, self.tokens) if self.tokens >= 128 else (self.tokens,)
 
     @property

@@ -1,6 +1,7 @@
 """`moe` on an NVIDIA GPU: sort, a gathering gated product, a second product, and the weighted sum."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,20 +18,21 @@ from ..runtime import card as cards
 from .launches import Combine, Sort
 
 MOST_16BIT_ROWS = 32  # of an expert, on average, that inputs="auto" leaves unquantised
-LAB: dict = {}
-Step = Callable[[torch.Tensor, Weight, torch.Tensor], torch.Tensor]  # from x, a weight and the routing
+Step = Callable[[torch.Tensor, Any, torch.Tensor], torch.Tensor]  # from x, a weight and the routing
 
 
-def _step(dtype: torch.dtype, weight: Weight, routed: Routed, epilogue: Epilogue, quantized: bool) -> Step:
-    """x is dense and starts on 16 bytes."""
+def _step(
+    dtype: torch.dtype, weight: Weight, routed: Routed, epilogue: Epilogue, quantized: bool
+) -> tuple[Step, int | None]:
+    """For an x that is dense and starts on 16 bytes. With it come the tokens of the tiles that it lists."""
     _, height, width = weight.shape
     if not isinstance(weight, FP8Tensor):
         product = ExpertProduct(dtype, weight, routed, epilogue.activation, epilogue.gated)
         if weight.columns is None and width % 8 == 0:
-            return product  # type: ignore[return-value]
-        return lambda x, weight, routing: product(stored_columns(x, weight), weight, routing)  # type: ignore[arg-type]
+            return product, product.listed
+        return lambda x, weight, routing: product(stored_columns(x, weight), weight, routing), product.listed
     padding = -width % 16  # a gather copies whole vectors
-    like = torch.empty(routed.slots // (routed.share or 1), width + padding, dtype=dtype, device="meta")
+    like = torch.empty(routed.rows_of_x, width + padding, dtype=dtype, device="meta")
     quantize, a = plan_inputs(like, weight.device) if quantized else (lambda x: (x, None), like)
     multiply = Product(a[:, :width], weight, (routed.slots, height >> epilogue.gated), dtype, epilogue, routed=routed)
 
@@ -38,7 +40,7 @@ def _step(dtype: torch.dtype, weight: Weight, routed: Routed, epilogue: Epilogue
         data, scales = quantize(F.pad(x, (0, padding)) if padding else x)
         return multiply(data, scales, weight.data, weight.scales, routing, None, None, None)
 
-    return step  # type: ignore[return-value]
+    return step, None
 
 
 class Layer(cards.OnDevice):
@@ -53,12 +55,12 @@ class Layer(cards.OnDevice):
         many = slots > MOST_16BIT_ROWS * experts and cards.card(self._device).hopper
         quantized = inputs == "fp8" or (inputs == "auto" and many)
         # So few slots seldom share an expert, and sorting them would take longer than reading that twice.
-        unsorted = LAB.get("unsorted", tokens == 1 or 8 * slots <= experts)
+        unsorted = tokens == 1 or 4 * slots <= experts
         routed = Routed(experts, slots, ids.dtype if unsorted else None, top_k)
-        self._sort = None if unsorted else Sort(ids, experts, self._device)
+        self._sort = None if unsorted else Sort(ids, experts, self._device, routed.spare)
         gate = Epilogue(None if activation == "identity" else activation, True)
-        self._first = _step(x.dtype, gate_up, routed, gate, quantized)
-        self._second = _step(x.dtype, down, routed._replace(share=0), Epilogue(), quantized)
+        self._first, listed = _step(x.dtype, gate_up, routed, gate, quantized)
+        self._second, _ = _step(x.dtype, down, routed._replace(share=0, listed=listed), Epilogue(), quantized)
         y = torch.empty(slots, x.shape[1], dtype=x.dtype, device="meta")
         rows = torch.empty(ids.shape, dtype=routed.ids or torch.int32, device="meta")
         order = {"experts": experts} if unsorted else {"offset": 4 * (experts + slots)}

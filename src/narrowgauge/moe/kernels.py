@@ -10,10 +10,10 @@ from ..device.views import below, cell
 
 
 @gluon.jit
-def _keys(ids: gl.tensor, first: gl.tensor, slots: gl.tensor, experts: gl.tensor) -> gl.tuple:
-    """Of 8 runs of 32 slots. Other experts' come after ours, and what is no slot after those."""
+def _keys(ids: gl.tensor, first: gl.tensor, slots: gl.tensor, experts: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """Of a few runs of 32 slots. Other experts' come after ours, and what is no slot after those."""
     keys: gl.tuple = ()
-    for slot in gl.static_range(0, 256, 32):
+    for slot in gl.static_range(0, 32 * S.runs, 32):
         expert = gl.load(ids + first + slot, first + slot < slots)
         key = gl.where(below(expert, experts), expert.to(gl.int32), experts)
         keys += (gl.where(first + slot < slots, key, experts + 1),)
@@ -33,25 +33,26 @@ def _count_lanes(chosen: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def sort(ids: gl.tensor, slots: gl.tensor, experts: gl.tensor, routing: gl.tensor, S: gl.constexpr) -> None:
-    """Stable. A block finds one expert's slots, so no block waits for another. Each warp takes a run of the slots.
+    """Stable. A block finds one expert's slots, so no block waits for another. Each warp takes a span of the slots.
 
     `routing` gets each expert's count, each row's slot, and each slot's row. The last block has the slots of no expert.
     """
     admit_next_kernel(S.overlap)
-    expert, thread, run = gl.program_id(0), thread_index(), gl.cdiv(slots, 256 * S.warps) * 256
-    first = thread // 32 * run + thread % 32
+    expert, thread, span = gl.program_id(0), thread_index(), gl.cdiv(slots, 32 * S.runs * S.warps) * 32 * S.runs
+    first = thread // 32 * span + thread % 32
     before, own = gl.zeros_like(thread), gl.zeros_like(thread)
     await_previous_kernel(S.overlap)
-    for offset in range(0, run, 256):
-        keys = _keys(ids, first + offset, slots, experts)
-        for index in gl.static_range(8):
-            before, own = before + (keys[index] < expert), own + _count_lanes(keys[index] == expert)[1]
+    for offset in range(0, span, 32 * S.runs):
+        keys = _keys(ids, first + offset, slots, experts, S)
+        for index in gl.static_range(S.runs):
+            before, own = before + (keys[index] < expert), own + (keys[index] == expert)
+    own = gl.inline_asm_elementwise("redux.sync.add.s32 $0, $1, -1;", "=r,r", [own], gl.int32, False, 1)
     leaders = gl.where(thread % 32 == 0, own, 0)
     row, count = gl.sum(before) + gl.associative_scan(leaders, 0, _add) - own, gl.sum(leaders)
     gl.store(routing + expert, count, expert < experts)
-    for offset in range(0, gl.where(count > 0, run, 0), 256):
-        keys = _keys(ids, first + offset, slots, experts)
-        for index in gl.static_range(8):
+    for offset in range(0, gl.where(count > 0, span, 0), 32 * S.runs):
+        keys = _keys(ids, first + offset, slots, experts, S)
+        for index in gl.static_range(S.runs):
             slot, chosen = first + offset + 32 * index, keys[index] == expert
             earlier, found = _count_lanes(chosen)
             gl.store(routing + experts + row + earlier, gl.where(expert < experts, slot, -1), chosen)

@@ -20,6 +20,7 @@ class Settings:
     overlap: bool
     aligned: bool = False
     unsorted: bool = False
+    runs: int = 0  # of 32 slots, that a warp loads at once
     registers = None
     shared_bytes = 0
 
@@ -29,9 +30,10 @@ def _all_aligned(*matrices: Optional) -> bool:
 
 
 class Sort(cards.OnDevice):
-    def __init__(self, ids: torch.Tensor, experts: int, device: int) -> None:
-        self._device, self._size = device, (experts + 2 * ids.numel(),)
-        settings = Settings(4 if ids.numel() <= 1024 else 32, cards.card(device).overlaps_launches)
+    def __init__(self, ids: torch.Tensor, experts: int, device: int, spare: int = 0) -> None:
+        self._device, self._size = device, (experts + 2 * ids.numel() + spare,)
+        warps, runs = (4, 2) if ids.numel() <= 256 else (16, 4) if ids.numel() <= 4096 else (32, 8)
+        settings = Settings(warps, cards.card(device).overlaps_launches, runs=runs)
         arguments = address("ids", ids.dtype), integer(ids.numel()), integer(experts), address("routing", torch.int32)
         self._bound = Bound(kernels.sort, device, arguments, settings, experts + 1, ("ids", "routing"))
 

@@ -63,7 +63,7 @@ class GroupedLinear(torch.nn.Module):
         self._check(x)
         counts, listed = (splits, None) if isinstance(splits, torch.Tensor) else (None, splits)
         if counts is None:
-            listed = counting.check_list(splits, weight.shape[0], x.shape)
+            listed = list(counting.check_list(splits, weight.shape[0], x.shape))
         else:
             counting.check_tensor(counts, weight.shape[0], x.device)
         frozen = self._frozen_copies(torch.is_grad_enabled() and x.requires_grad) if fp8 else (None, None)

@@ -1,5 +1,6 @@
 """The two passes of `GroupedLinear`, as custom ops. A weight is quantised by the pass that needs it, and not kept."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,19 +8,21 @@ import torch
 from ..formats.fp8_format import BLOCK
 from ..formats.fp8_tensor import FP8Tensor
 from ..formats.split_tensor import ROWS, Layout, SplitTensor, coarsened
+from ..formats.splits import check_list
 from ..gemm.dense_groups import multiply_groups, outer_groups, real_rows
 from ..gemm.fp8 import dispatch
 from ..quantize.split import api as quantizer
 from ..quantize.split.reference import Options
 
 Optional = torch.Tensor | None
+LAB: dict = {}
 TILES, CODES = (BLOCK, BLOCK), torch.float8_e4m3fn
 
 
-def _in_tiles(weight: torch.Tensor, frozen: Optional, transposed: bool) -> FP8Tensor:
+def _in_tiles(weight: torch.Tensor, frozen: Optional, transposed: bool, beside: bool = False) -> FP8Tensor:
     """`frozen` is the memory of that copy, if it has been made."""
     if frozen is None:
-        copies = quantizer.run(weight, None, Options(not transposed, transposed, TILES))
+        copies = quantizer.run(weight, None, Options(not transposed, transposed, TILES, beside=beside))
     else:
         copies = SplitTensor(Layout(tuple(weight.shape), len(weight), TILES, CODES), (frozen, frozen))
     return coarsened(copies.whole(transposed), TILES)
@@ -46,7 +49,11 @@ def forward(
         splits, b = q.splits.clone(), _in_tiles(weight, frozen, False)
         y = dispatch.grouped_matmul(q.whole(False), b, splits, x.dtype, True, None, bias)
         return y, splits, nothing if q.memory[1] is None else q.memory[1]
-    splits = _on_device(listed or [], x.device) if counts is None else _bounded(counts, len(x))
+    splits = (
+        _on_device(check_list(listed or [], len(weight), x.shape), x.device)
+        if counts is None
+        else _bounded(counts, len(x))
+    )
     y = multiply_groups(x.bfloat16(), weight.bfloat16(), splits, True)
     if bias is not None:
         owners = torch.searchsorted(
@@ -56,7 +63,7 @@ def forward(
     return y.to(x.dtype).contiguous(), splits, nothing
 
 
-def _on_device(listed: list[int], device: torch.device) -> torch.Tensor:
+def _on_device(listed: Sequence[int], device: torch.device) -> torch.Tensor:
     if device.type != "cuda":
         return torch.tensor(listed, dtype=torch.int32, device=device)
     from ..device.upload import upload
@@ -81,11 +88,13 @@ def backward(
     result = upstream.new_empty(0, weight.shape[2])
     if fp8:
         dy = quantizer.run(upstream, splits, Options(for_x, for_weight is not None))
+        # The weight's gradient leaves memory's bandwidth unused, so the weight is quantised meanwhile.
+        beside = for_x and for_weight is not None and frozen is None and upstream.numel() > 0 and not LAB
         if for_weight is not None:
             x = SplitTensor(_columns(len(upstream), weight), (None, kept))
-            dispatch.weight_gradient(dy, x, for_weight.dtype, accumulate, for_weight)
+            dispatch.weight_gradient(dy, x, for_weight.dtype, accumulate, for_weight, beside)
         if for_x:
-            b = _in_tiles(weight, frozen, True)
+            b = _in_tiles(weight, frozen, True, beside)
             result = dispatch.grouped_matmul(dy.whole(False), b, splits, upstream.dtype, True, None)
         return result
     if for_weight is not None:

@@ -20,6 +20,8 @@ MOST_SHARERS = 8  # of a tile in stream-K, whose owner reads their sums one afte
 BLOCK_TIME = {(64, 64): 0.23, (128, 64): 0.25, (128, 128): 0.42, (256, 128): 0.78}  # of a tile, for 128 columns
 CLUSTER_TIME = {1: 0.0, 2: 2.0, 4: 4.5}
 HANDOVER_TIME = 0.65  # for each 128 x 128 sums that stream-K passes between blocks
+RAGGED_BLOCK_TIME = 0.58  # of a 128 x 128 tile, whose scales vary both ways
+QUANTIZING_TIME = 1.0  # of 128 x 128 values, on one processor
 BYTES_PER_MICROSECOND = 3e6
 UNSHARED_BYTES_PER_MICROSECOND = 44e3  # from L2 to a processor that is out of step with the others, as in stream-K
 
@@ -55,7 +57,6 @@ def fitted(
         stream=stream,
         residents=residents,
         stages=16,
-        lab=LAB.get("lab", 0),
     )
     while settings.shared_bytes + HANDOVER_BYTES > card.shared_bytes // residents - RESERVED_BYTES:
         settings = replace(settings, stages=settings.stages - 1)
@@ -72,7 +73,7 @@ def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
         return FewRows.of(weight, *LAB["few"], True)
     if problem.ragged:
         return fitted(problem, card, 128, 128, swapped=False, warpgroups=2)
-    if problem.owned or (wide and problem.counted and (shape.rows <= 2 or not card.hopper)):
+    if problem.owned or (wide and problem.counted and ((shape.rows <= 4 and shape.width >= 2048) or not card.hopper)):
         return common.few_rows_for_experts(shape.rows, problem.owned, weight, card)
     # mma.sync widens codes more cheaply than wgmma, but each of its blocks reads all of x.
     few = (
@@ -185,11 +186,20 @@ def few_rows_grid(settings: FewRows, problem: Problem, shape: Shape, card: Card)
     return common.few_rows_grid(settings, rows, _as_product(problem, shape), card)
 
 
-def tiled_grid(settings: Tiled, shape: Shape, card: Card) -> tuple[int, Work]:
-    """The clusters to launch, and their work."""
+def _spare_processors(shape: Shape, card: Card) -> int:
+    """That a ragged product leaves to the kernel which quantises a weight of its result's size, to end together."""
+    steps = shape.width / 128 / shape.groups + 1  # the last stands for storing the tile
+    share = QUANTIZING_TIME / (QUANTIZING_TIME + steps * RAGGED_BLOCK_TIME)
+    return LAB.get("spare", int(card.processors * min(share, 0.25)))
+
+
+def tiled_grid(settings: Tiled, shape: Shape, card: Card, makes_room: bool = False) -> tuple[int, Work]:
+    """The clusters to launch, and their work. If it `makes_room`, the next kernel runs beside it from the start."""
     token_tiles = _token_tiles(settings.dealt[0], settings, shape)
     weight_tiles, steps = ceil_div(shape.height, settings.dealt[1]), ceil_div(shape.width, 128 * settings.blocks)
     tiles, slots = token_tiles * weight_tiles, card.processors * settings.residents
+    slots -= _spare_processors(shape, card) if makes_room else 0
+    lead = 3 if settings.residents > 1 else steps  # any earlier, the next kernel's loads would delay this one's
     shared = _shared_tiles(settings, tiles, steps, card)
     clusters = tiles if settings.single_tile else slots if shared or settings.counted else min(tiles, slots)
     return clusters, Work(
@@ -201,5 +211,5 @@ def tiled_grid(settings: Tiled, shape: Shape, card: Card) -> tuple[int, Work]:
         last_strip=0,
         steps=1 if settings.ragged else steps,  # at least
         shared_tiles=shared,
-        lead=3 if settings.residents > 1 else steps,  # any earlier, the next kernel's loads would delay this one's
+        lead=-1 if makes_room else lead,
     )

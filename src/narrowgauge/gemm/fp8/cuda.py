@@ -1,5 +1,6 @@
 """The FP8 products on an NVIDIA GPU: fits the caller's tensors to a kernel."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ class Product(cards.OnDevice):
         self, a: FP8Tensor | torch.Tensor, b: FP8Tensor, shape: Sequence[int], dtype: torch.dtype, epilogue: Epilogue,
         *, counts: Optional = None, zero_unused: bool = False, bias: Optional = None, residual: Optional = None,
         out: Optional = None, flat: bool = False, routed: Routed | None = None, depth: int | None = None,
+        makes_room: bool = False,
     ) -> None:  # fmt: skip
         self._device, self._result, self._flat = b.device.index, (*dense_size(shape), dtype), flat
         self._copied: list[tuple[int, int]] = []
@@ -61,7 +63,7 @@ class Product(cards.OnDevice):
         bias = None if bias is None else self._fit("bias", bias, False)
         residual = None if residual is None else self._fit("residual", residual, False)
         sink = Sink(result, bias, residual, bias_rows, epilogue, zero_unused)
-        division = Rows(counts, len(a.shape) == 2, routed, depth)
+        division = Rows(counts, len(a.shape) == 2, routed, depth, makes_room)
         self._bound, zeroes = launches.bind(self._device, x, w, settled, division, sink)
         self._clears = zero_unused and not zeroes
 
@@ -77,7 +79,7 @@ class Product(cards.OnDevice):
         tensors, out = list(given), given[-1]
         for index, multiple in self._copied:
             tensors[index] = _blank(given[index], multiple, given[index].device).copy_(given[index].detach())
-        if type(tensors[4]) is list:
+        if type(tensors[4]) is array:
             tensors[4] = upload(tensors[4], self._device)
         if not self._in_place:
             tensors[-1] = cards.allocate(*self._result)

@@ -46,20 +46,18 @@ def _plan_grouped(
     return lambda a, b, splits, out, bias: product(a.data, a.scales, b.data, b.scales, splits, bias, None, out)
 
 
-def _plan_gradient(dy: SplitTensor, x: SplitTensor, dtype: torch.dtype, accumulate: bool, out: Optional) -> Plan:
+def _plan_gradient(
+    dy: SplitTensor, x: SplitTensor, dtype: torch.dtype, accumulate: bool, out: Optional, makes_room: bool
+) -> Plan:
     a, b, _ = checks.column_copies(dy, x, dtype, accumulate, out)
-    shape = len(x), a.shape[0], b.shape[0]
-    if not a.data.numel() or not b.data.numel() or not len(x):
-        return lambda dy, x, out: (
-            x.splits.new_zeros(shape, dtype=dtype) if out is None else out if accumulate else out.zero_()
-        )
-    if not a.data.is_cuda or not cards.card(a.device.index).hopper:
+    if not _needs_kernel(a, b) or not len(x) or not cards.card(a.device.index).hopper:
         return lambda dy, x, out: reference.weight_gradient(dy, x, out_dtype=dtype, accumulate=accumulate, out=out)
     from .cuda import Product
 
+    shape, results = (len(x), a.shape[0], b.shape[0]), {"residual": out if accumulate else None, "out": out}
     product = Product(
-        a, b, shape, dtype, Epilogue(), counts=x.splits, residual=out if accumulate else None, out=out, depth=x.shape[0]
-    )
+        a, b, shape, dtype, Epilogue(), counts=x.splits, depth=x.shape[0], makes_room=makes_room, **results
+    )  # type: ignore[arg-type]
 
     def run(dy: SplitTensor, x: SplitTensor, out: Optional) -> torch.Tensor:
         a, b = dy.whole(True), x.whole(True)
@@ -92,10 +90,10 @@ def grouped_matmul(
 
 
 def weight_gradient(
-    dy: SplitTensor, x: SplitTensor, dtype: torch.dtype, accumulate: bool, out: Optional
+    dy: SplitTensor, x: SplitTensor, dtype: torch.dtype, accumulate: bool, out: Optional, makes_room: bool = False
 ) -> torch.Tensor:
-    key = dy.layout, x.layout, dtype, accumulate, kinds((dy.memory[1], x.memory[1], out))
-    return _gradient_plans.find(key, dy, x, dtype, accumulate, out)(dy, x, out)
+    key = dy.layout, x.layout, dtype, accumulate, makes_room, kinds((dy.memory[1], x.memory[1], out))
+    return _gradient_plans.find(key, dy, x, dtype, accumulate, out, makes_room)(dy, x, out)
 
 
 def unflatten(tensors: Sequence[torch.Tensor], traits: Sequence[int]) -> FP8Tensor:

@@ -62,6 +62,7 @@ class Rows(NamedTuple):
     packed: bool = False
     routed: Routed | None = None
     depth: int | None = None  # the sum of the counts, at most, if they run along K
+    makes_room: bool = False  # for the next kernel, which then runs beside this one
 
 
 class Sink(NamedTuple):
@@ -161,7 +162,7 @@ def bind(device: int, x: Side, w: Side, settled: bool, division: Rows, sink: Sin
         blocks, admit_step = config.few_rows_grid(settings, problem, shape, card)
         arguments = *operands, integer(admit_step), *target
         return Bound(few_rows_fp8, device, arguments, settings, blocks, Tensors._fields, None, (formats, finish)), False
-    clusters, work = config.tiled_grid(settings, shape, card)
+    clusters, work = config.tiled_grid(settings, shape, card, division.makes_room)
     sharing = clusters * bool(work.shared_tiles)
     scratch = Scratch(sharing * settings.tokens * settings.features, sharing * settings.warps + settings.draws)
     maps = _maps("x", x.codes, settings.boxes[0], ragged) + _maps("w", w.codes, settings.boxes[1], ragged)

@@ -55,7 +55,9 @@ def weight_gradient(
     """`narrowgauge.weight_gradient` on the dense fp32 operands, on any device. It waits for the splits."""
     a, b, dtype = checks.column_copies(dy, x, out_dtype, accumulate, out)
     result = a.data.new_empty((len(x), a.shape[0], b.shape[0]), dtype=dtype) if out is None else out
-    counts = [] if a.data.is_meta else x.splits.tolist()
+    if a.data.is_meta or not a.data.numel() or not b.data.numel():  # and so without waiting
+        return result if accumulate else result.zero_()
+    counts = x.splits.tolist()
     for expert in range(len(counts)):
         sums = product(*(side.part(True, expert, counts).dequantize() for side in (dy, x)))
         result[expert] = sums + result[expert] if accumulate else sums

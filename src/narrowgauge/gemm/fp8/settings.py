@@ -72,7 +72,6 @@ class Tiled(Problem):
     stream: bool
     residents: int
     stages: int = 0
-    lab: int = 0
     helper_registers = 40
 
     @property

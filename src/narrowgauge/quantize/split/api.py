@@ -58,8 +58,9 @@ def run(x: Rows, splits: Splits | None, options: Options) -> SplitTensor:
     dense = torch.contiguous_format
     x = [t if t.is_contiguous() and not t.data_ptr() & 15 else t.clone(memory_format=dense) for t in x]
     heights = [tensor.shape[0] for tensor in x]
-    key = sum(heights), len(x), x[0].shape[1], x[0].dtype, x[0].device, options
-    return _separate_plans.find(key, x, key[0], options)(x, None, heights)
+    shape = sum(heights), x[0].shape[1]
+    plan = _separate_plans.find((shape, len(x), x[0].dtype, x[0].device, options), x, shape[0], options)
+    return plan(x, None, counting.check_list(heights, None, shape))
 
 
 @torch.library.custom_op("narrowgauge::split_quantize", mutates_args=())
@@ -72,7 +73,7 @@ def _op(
     return [memory for memory in result.memory if memory is not None]
 
 
-def _layout(x: Sequence[torch.Tensor], counts: Optional, listed: list[int] | None, options: Options) -> Layout:
+def _layout(x: Sequence[torch.Tensor], counts: Optional, listed: Sequence[int] | None, options: Options) -> Layout:
     like = x[0] if len(x) == 1 else x[0].new_empty(sum([tensor.shape[0] for tensor in x]), x[0].shape[1])
     return reference.check(like, counts, None if listed is None else len(listed), options)
 
@@ -103,15 +104,14 @@ def split_quantize(
     options = Options(
         rowwise, columnwise, tuple(block) if type(block) is list else block, dtype, power_of_two, amax_floor
     )
-    tensors, counts = [x], splits if isinstance(splits, torch.Tensor) else None
     if not isinstance(x, torch.Tensor):
         reference.check_separate(x, splits)
-        tensors = list(x)
+    tensors, counts = [x] if isinstance(x, torch.Tensor) else x, splits if isinstance(splits, torch.Tensor) else None
     if not needs_dispatcher(*tensors, counts):
         return run(x, splits, options)
     listed = counting.take(splits, x.shape)[1] if isinstance(x, torch.Tensor) else [t.shape[0] for t in x]
     layout = _layout(tensors, counts, listed, options)
     sizes = None if layout.block[0] is None else list(layout.block)
     flags = bool(rowwise), bool(columnwise), sizes, dtype, bool(power_of_two), float(amax_floor)
-    made = _op([tensor.detach() for tensor in tensors], counts, listed, *flags)
+    made = _op([tensor.detach() for tensor in tensors], counts, None if listed is None else list(listed), *flags)
     return SplitTensor(layout, (made[0] if rowwise else None, made[-1] if columnwise else None), listed)

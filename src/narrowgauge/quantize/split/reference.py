@@ -23,6 +23,7 @@ class Options(NamedTuple):
     dtype: torch.dtype = torch.float8_e4m3fn
     power_of_two: bool = True
     amax_floor: float = 0.0
+    beside: bool = False  # internal: whether to run beside the previous kernel, which waited and touches none of this
 
 
 def check(x: torch.Tensor, counts: torch.Tensor | None, experts: int | None, options: Options) -> Layout:
@@ -77,7 +78,7 @@ def quantize(x: torch.Tensor, counts: Sequence[int], layout: Layout, options: Op
         for expert, span in enumerate(counting.spans(counts, layout.packed)):
             if counts[expert]:
                 rows, part = x[span].T if columnwise else x[span], result.part(columnwise, expert, counts)
-                codes, scales = reference.quantize(rows, layout.block, *options[3:])
+                codes, scales = reference.quantize(rows, layout.block, *options[3:6])
                 part.data.copy_(codes)
                 part.scales.copy_(fp8_format.spread(scales, (layout.block[0], None), rows.shape))
     return memory

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from ....device import barriers, cluster_sum, tma
 from ....device.fp8 import copy_scales
-from ....device.gather import copy_rows, find_rows, source_rows
+from ....device.gather import copy_rows, find_rows, own_row
 from ....device.overlap import admit_next_kernel, await_previous_kernel
 from ....device.ptx import shared_base, unhoisted
 from ....device.views import moved
@@ -51,7 +51,7 @@ def _find_boxes(operand: Operand, ticket: Ticket, SIDE: gl.constexpr, S: gl.cons
 
 @gluon.jit
 def _load_codes(
-    operand: Operand, boxes: gl.tuple, ticket: Ticket, step: gl.tensor, stage: gl.tensor, width: gl.tensor,
+    operand: Operand, boxes: gl.tuple, ticket: Ticket, step: gl.tensor, stage: gl.tensor,
     SIDE: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """In a `ragged` product, a map has a plane that starts at each sector. A short block reads in front of its plane,
@@ -62,17 +62,34 @@ def _load_codes(
     plane, byte = ticket.group * operand.grouped, (ticket.first + step) * (128 * S.blocks * SIZE)
     if S.ragged:
         plane, byte = (ticket.tile >> 3) + 4 * step, gl.where(step == ticket.steps - 1, -32 * (ticket.tile & 7), 0)
-    if S.gathers and SIDE == 0:
-        count, stride = ticket.token_end - ticket.token, operand.codes.strides[1].to(gl.int32)
-        copy_rows(start, operand.codes.start, stride, boxes, count, byte, SIZE * width, S.tokens, S.blocks * SIZE)
-        if not len(operand.scales):
-            barriers.include_copies(full(stage, S), True)
-    else:
-        for box in gl.static_range(len(boxes)):
-            byte_map, row, needed = boxes[box]
-            for panel in gl.static_range(S.blocks * SIZE):
-                target = start + 128 * (panel * S.heights[SIDE] + box * S.boxes[SIDE])
-                tma.load_box(target, byte_map, (plane, row, byte + 128 * panel), full(stage, S), needed)
+    for box in gl.static_range(len(boxes)):
+        byte_map, row, needed = boxes[box]
+        for panel in gl.static_range(S.blocks * SIZE):
+            target = start + 128 * (panel * S.heights[SIDE] + box * S.boxes[SIDE])
+            tma.load_box(target, byte_map, (plane, row, byte + 128 * panel), full(stage, S), needed)
+
+
+@gluon.jit
+def _gather(
+    x: Operand, rows: gl.tuple, count: gl.tensor, block: gl.tensor, stage: gl.tensor, width: gl.tensor,
+    SIDE: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    """Each loading warp takes half of x's rows, and their scales."""
+    SIZE: gl.constexpr = S.formats.x_bytes
+    start, stride = shared_base() + S.ring_offsets[0] + stage * (S.blocks * S.block_bytes[0]), x.codes.strides[1]
+    copy_rows(
+        start, x.codes.start, stride, rows, count, SIDE, 128 * SIZE * block, SIZE * width, S.tokens, S.blocks * SIZE
+    )
+    if len(x.scales):
+        slots = shared_base() + S.scale_offsets[0] + stage * (S.blocks * S.scale_bytes[0]) + own_row(SIDE) * S.slots[0]
+        for later in gl.static_range(S.blocks):
+            for part in gl.static_range(len(rows)):
+                place, pointers = (
+                    slots + later * S.scale_bytes[0] + 64 * part * S.slots[0],
+                    scale_pointers(x, 0, rows[part], block + later),
+                )
+                copy_scales(place, pointers, 128 * (block + later) < width, own_row(SIDE) < count - 64 * part)
+    barriers.include_copies(full(stage, S), True)
 
 
 @gluon.jit
@@ -82,7 +99,6 @@ def _find_scales(operand: Operand, ticket: Ticket, SIDE: gl.constexpr, S: gl.con
     found: gl.tuple = ()
     for first in gl.static_range(0, COUNT, 32):
         rows, needed = _rows(operand, ticket, (first + barriers.thread_index() % COUNT) * S.scale_rows[SIDE], SIDE, S)
-        rows = source_rows(operand.gather, rows, ticket.token_end)
         found += (unhoisted(gl.where(needed, rows >> operand.shift, 0)),)
     return found
 
@@ -101,7 +117,7 @@ def _load_scales(
         pointers = scale_pointers(operand, group, rows[first % COUNT // 32], blocks)
         real = 128 * blocks < width if S.blocks > 1 else gl.to_tensor(True)
         copy_scales(slots + first * S.slots[SIDE], pointers, real, active)
-    barriers.include_copies(full(stage, S), True if S.gathers and SIDE == 0 else active)
+    barriers.include_copies(full(stage, S), active)
 
 
 @gluon.jit
@@ -136,39 +152,42 @@ def _prefetch(w: Operand, ticket: Ticket, width: gl.tensor, S: gl.constexpr) -> 
 
 
 @gluon.jit
-def load(operand: Operand, width: gl.tensor, settled: gl.tensor, SIDE: gl.constexpr, S: gl.constexpr) -> None:
+def load(
+    x: Operand, operand: Operand, width: gl.tensor, settled: gl.tensor, SIDE: gl.constexpr, S: gl.constexpr
+) -> None:
     """A lone warp's instructions are slow enough to hold up the ring, so all that can be is done once for a segment."""
+    BOXED: gl.constexpr = SIDE == 1 or not S.gathers
     tma.prefetch_map(tma.find_map("tiled_fp8", 2 * SIDE))
     tma.prefetch_map(tma.find_map("tiled_fp8", 2 * SIDE + 1))
     index, stage, phase = 0, 0, 1
     ticket = await_ticket(index, S)
     while ticket.steps > 0:
-        if S.gathers and SIDE == 0:
-            boxes, nbytes = find_rows(operand.gather, ticket.token, ticket.token_end, S.tokens), 0
-        else:
-            boxes, nbytes = _find_boxes(operand, ticket, SIDE, S)
-        if S.gathers and SIDE == 0 and S.tokens >= 32:
-            scale_rows = boxes
-        elif S.bulk_scales[SIDE]:
+        boxes, nbytes = _find_boxes(operand, ticket, SIDE, S)
+        if S.bulk_scales[SIDE]:
             scale_rows = _find_run(operand, ticket, SIDE, S)
             nbytes += S.blocks * scale_rows[1]
         else:
             scale_rows = _find_scales(operand, ticket, SIDE, S)
         if SIDE == 1 and not S.counted and not S.ragged and (index == 0) & (settled == 0):
             _prefetch(operand, ticket, width, S)
-        if SIDE == 0 or settled == 0:
+        if SIDE == 0 or S.gathers or settled == 0:
             await_previous_kernel(True)
+        if S.gathers:
+            rows = find_rows(x.gather, ticket.token, ticket.token_end, SIDE, S.tokens)
         for step in range(ticket.steps):
             if SIDE == 0 and step == ticket.admit_step:
                 admit_next_kernel(True)
             block = (ticket.first + step) * S.blocks
             barriers.await_phase(free(stage, S), phase)
-            _load_codes(operand, boxes, ticket, step, stage, width, SIDE, S)
+            if BOXED:
+                _load_codes(operand, boxes, ticket, step, stage, SIDE, S)
             if S.bulk_scales[SIDE]:
                 _load_run(operand, scale_rows, block, stage, width, SIDE, S)
-            elif len(operand.scales):
+            elif BOXED and len(operand.scales):
                 _load_scales(operand, ticket.group, scale_rows, block, stage, width, SIDE, S)
-            barriers.arrive_expecting(full(stage, S), nbytes)
+            if S.gathers:
+                _gather(x, rows, ticket.token_end - ticket.token, block, stage, width, SIDE, S)
+            barriers.arrive_expecting(full(stage, S), nbytes if BOXED else 0)
             stage, phase = barriers.advance(stage, phase, S.stages)
         index += 1
         ticket = await_ticket(index, S)

@@ -121,7 +121,7 @@ def _multiply_parts(
     products, scales = (totals[0],) * S.blocks, (gl.zeros_like(_block_scales(stage, lag, 0, MMA, S)[0]),) * S.blocks
     for _ in range(gl.maximum(steps, 1)):  # a path around the loop makes ptxas serialise the wgmmas
         barriers.await_phase(full(stage, S), phase)
-        if S.gathers and PARTS > 0 and not S.lab & 1:
+        if S.gathers and PARTS > 0:
             barriers.fence_proxies()
         following, its_phase = barriers.advance(stage, phase, S.stages)
         for part in gl.static_range(PARTS):

@@ -46,6 +46,8 @@ def _deal(
         feature_end = gl.minimum(feature_end + gl.where(token_end - token > S.dealt[0], 0, S.width), features)
     while feature < feature_end:
         admit_step = gl.where(last & (feature + S.width >= feature_end), gl.maximum(end - first - work.lead, 0), -1)
+        if S.ragged:
+            admit_step = gl.where(work.lead < 0, 0, admit_step)
         ticket = Ticket(end - first, token, token_end, first, group.number, feature, tile, admit_step)
         write_ticket(written, ticket, S)
         feature, written = feature + S.width, written + 1

@@ -103,8 +103,8 @@ def tiled_fp8(
         [
             (_multiply, (memory, work, target, group_stride, scratch, FINISH, S)),
             (_schedule_and_store, (work, groups, zeroed, target, group_stride, scratch, S)),
-            (load, (w, width, settled, gl.constexpr(1), S)),
-            (load, (x, width, settled, gl.constexpr(0), S)),
+            (load, (x if S.gathers else (), w, width, settled, gl.constexpr(1), S)),
+            (load, (x if S.gathers else (), x, width, settled, gl.constexpr(0), S)),
         ],
         [2, 1, 1],
         [S.helper_registers, S.helper_registers, S.helper_registers],
