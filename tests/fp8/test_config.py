@@ -31,7 +31,7 @@ def test_any_shape_gets_workable_settings(card, op, scales, flags, out_bytes, sh
     chosen = config.choose(problem, shape._replace(rows=config.bucket(problem, shape)), card)
     assert (chosen.shared_bytes + RESERVED_BYTES) * chosen.residents <= card.shared_bytes
     if not isinstance(chosen, Tiled):
-        assert chosen.stages >= 1
+        assert chosen.stages >= 1 and not (counted and chosen.early)
         return
     clusters, work = config.tiled_grid(chosen, shape, card)
     assert card.hopper and chosen.stages >= 2 and clusters >= 1

@@ -120,6 +120,26 @@ def test_gradients_add_up_in_a_buffer(device, precision, compiled):
     torch.testing.assert_close(layer.gradient_buffer - 1, 3 * once, rtol=2**-8, atol=2**-18)
 
 
+def test_the_buffer_gets_only_gradients_that_are_asked_for(device):
+    layer, x = make(device)
+    layer.gradient_buffer = torch.zeros(5, N, K, device=device)
+    loss = layer(x, COUNTS).sum()
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward(inputs=[x], retain_graph=True)
+    assert not layer.gradient_buffer.any()
+    loss.backward(inputs=[layer.weight])
+    assert layer.gradient_buffer.any()
+
+
+@BOTH
+def test_over_a_thousand_experts(device, precision):
+    layer = ng.nn.GroupedLinear(1030, 16, 16, precision=precision, device=device, dtype=BF16)
+    torch.nn.init.constant_(layer.weight, 0.5)
+    y = layer(layer.weight.new_ones(3, 16), [1] + [0] * 1028 + [2])
+    y.sum().backward()
+    assert (y == 8).all() and layer.weight.grad.mean((1, 2)).tolist() == [1] + [0] * 1028 + [2]
+
+
 @BOTH
 def test_autocast(device, precision):
     layer, x = make(device, precision, dtype=torch.float32)

@@ -119,6 +119,22 @@ def test_compiles_whole(device, kind, backend):
         assert torch.equal(*results) and torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
 
 
+def test_exports_with_any_batch_and_length():
+    weights, _ = random_layer("int4", 4, 128, 128, "cpu")
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, ids, shares):
+            return ng.moe(x, *weights, ids, shares)
+
+    def inputs(*sizes):
+        tensors = randn(sizes[0] * sizes[1], 128, device="cpu"), *random_routing(sizes[0] * sizes[1], 2, 4, "cpu")
+        return tuple(tensor.unflatten(0, sizes) for tensor in tensors)
+
+    free = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    exported = torch.export.export(Layer(), inputs(2, 5), dynamic_shapes=(free,) * 3).module()
+    assert torch.equal(exported(*inputs(3, 7)), Layer()(*inputs(3, 7)))
+
+
 def test_bad_input(device):
     (gate_up, down), _ = random_layer("int4", 4, 128, 128, device)
     x, (ids, shares) = randn(5, 128, device=device), random_routing(5, 2, 4, device)
@@ -142,3 +158,5 @@ def test_bad_input(device):
         for function in (ng.moe, ng.reference.moe):
             with pytest.raises((TypeError, ValueError), match=name):
                 function(**good | {name: value})
+    with pytest.raises(ValueError, match="out is given"):
+        ng.moe(x, gate_up, down, ids, shares.requires_grad_(), out=x)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from fp8_oracle import E4M3, E5M2, FP8_SUMS, ROWS, TILES, assert_grouped, random_fp8, same_bits, values_of
 from linear_oracle import assert_finished, randn
+from torch._dynamo.testing import CompileCounter
 
 import narrowgauge as ng
 
@@ -100,6 +101,12 @@ def test_no_rows(device):
     x = torch.zeros(0, 128, dtype=torch.bfloat16, device=device)
     for splits in ([0, 0, 0], torch.zeros(3, dtype=torch.int32, device=device), []):
         assert_split(ng.split_quantize(x, splits), [x] * len(splits))
+
+
+def test_no_experts_or_no_columns(device):
+    x = torch.ones(10, 16, device=device)
+    assert len(ng.split_quantize(x, torch.zeros(0, dtype=torch.int32, device=device))) == 0
+    assert ng.split_quantize(x[:, :0], [4, 6]).splits.tolist() == [4, 6]
 
 
 def test_zero_tiny_and_non_finite_blocks(device):
@@ -212,6 +219,15 @@ def test_bad_options(device, arguments, options, message):
             function(torch.ones(10, 200, device=device), *arguments, **options)
 
 
+def test_one_graph_serves_any_row_count():
+    counter, b = CompileCounter(), random_fp8(2, 16, 16, device="cpu", block=TILES)
+    run = torch.compile(lambda x, s: ng.grouped_matmul(ng.split_quantize(x, s), b), fullgraph=True, backend=counter)
+    for rows in range(10, 400, 33):
+        x, splits = randn(rows, 16, device="cpu"), torch.tensor([3, rows - 3])
+        assert torch.equal(run(x, splits), ng.grouped_matmul(ng.split_quantize(x, splits), b))
+    assert counter.frame_count <= 2
+
+
 def test_bad_operands():
     x = torch.ones(10, 16)
     q, rowwise = ng.split_quantize(x, [4, 6]), ng.split_quantize(x, [4, 6], columnwise=False)
@@ -224,7 +240,10 @@ def test_bad_operands():
         (lambda: q[2], "2 experts"),
         (lambda: ng.weight_gradient(q, rowwise), "x has no columnwise copy"),
         (lambda: ng.weight_gradient(q, ng.split_quantize(x, [10])), "same rows and splits"),
+        (lambda: ng.weight_gradient(q, ng.split_quantize(x, [9, 1])), "same rows and splits"),
         (lambda: ng.weight_gradient(x, q), "SplitTensor"),
+        (lambda: ng.grouped_matmul(q, ng.quantize_fp8(x.expand(2, -1, -1)), [9, 1]), "what a was split by"),
+        (lambda: ng.grouped_matmul(q, ng.quantize_fp8(x[None])), "among 2 experts"),
         (lambda: ng.grouped_matmul(ng.quantize_fp8(x), ng.quantize_fp8(x[None])), "splits is missing"),
     ):
         with pytest.raises((TypeError, ValueError, IndexError), match=message):

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from .arguments import Groups
 from .overlap import await_previous_kernel
+from .sums import running_sum
 from .views import below, cell
 
 
@@ -19,11 +20,6 @@ class Group(NamedTuple):
     first_row: Any
     rows: Any
     first_sector: Any  # of 32 rows, if each group starts a new one, as in a column-wise copy
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
 
 
 @gluon.jit
@@ -97,7 +93,7 @@ def find_group(
         while (group == first) & (first < groups.number):
             counts = _read_chunk(groups, first, row, PACKED)
             tiles = gl.cdiv(counts, TOKENS)
-            ends = _chunk(first) + 1 if BY_INDEX else start + gl.associative_scan(tiles, 0, _add)
+            ends = _chunk(first) + 1 if BY_INDEX else start + running_sum(tiles)
             passed = ends <= wanted
             count = gl.sum(gl.where(~passed & (ends - (1 if BY_INDEX else tiles) <= wanted), counts, 0))
             group += gl.sum(passed.to(gl.int32))

@@ -1,6 +1,7 @@
 """The vocabulary that `FP8Tensor`, its quantiser and its kernels share."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ Block = tuple[int | None, int | None]  # None is the whole axis
 
 
 def check_shape(name: str, shape: torch.Size) -> None:
-    if len(shape) < 2 or shape[:-1].numel() > MOST_ROWS or shape[-1] > MOST_COLUMNS:
+    if len(shape) < 2 or prod(shape[:-1]) > MOST_ROWS or shape[-1] > MOST_COLUMNS:
         raise ValueError(
             f"{name} has shape {tuple(shape)}; it must be [..., rows, columns], "
             f"with at most {MOST_ROWS} rows in all and {MOST_COLUMNS} columns"

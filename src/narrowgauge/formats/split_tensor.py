@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from operator import index
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..runtime.sizes import ceil_div
+from ..runtime.tracing import needs_dispatcher
 from .fp8_format import BLOCK, Block, dense_strides, scale_strides
 from .fp8_tensor import FP8Tensor
 
@@ -65,6 +67,14 @@ class Layout(NamedTuple):
         return self.sections(columnwise)[-1].end
 
 
+_cached_sections = lru_cache(maxsize=4096)(Layout.sections)
+
+
+def _sections(layout: Layout, columnwise: bool, memory: torch.Tensor) -> tuple[Section, Section, Section]:
+    """Traced sizes are symbols, which cannot be looked up."""
+    return layout.sections(columnwise) if needs_dispatcher(memory) else _cached_sections(layout, columnwise)
+
+
 class Expert(NamedTuple):
     rowwise: FP8Tensor | None  # [rows, in]
     columnwise: FP8Tensor | None  # [in, rows]
@@ -76,7 +86,7 @@ class SplitTensor:
     def __init__(
         self, layout: Layout, memory: Sequence[torch.Tensor | None], listed: Sequence[int] | None = None
     ) -> None:
-        self.layout, self.memory, self._listed = layout, memory, listed
+        self.layout, self.memory, self.listed = layout, memory, listed
 
     @property
     def shape(self) -> torch.Size:
@@ -85,8 +95,8 @@ class SplitTensor:
     @property
     def splits(self) -> torch.Tensor:
         """Each expert's rows, as int32 on the device."""
-        memory = self.memory[int(self.memory[0] is None)]
-        return self.layout.sections(self.memory[0] is None)[2].of(memory)  # type: ignore[arg-type]
+        memory: Any = self.memory[int(self.memory[0] is None)]
+        return _sections(self.layout, self.memory[0] is None, memory)[2].of(memory)
 
     @property
     def nbytes(self) -> int:
@@ -97,7 +107,7 @@ class SplitTensor:
         memory, direction = self.memory[int(columnwise)], "columnwise" if columnwise else "rowwise"
         if memory is None:
             raise ValueError(f"{name} has no {direction} copy; make it with split_quantize(..., {direction}=True)")
-        data, scales = (section.of(memory) for section in self.layout.sections(columnwise)[:2])
+        data, scales = (section.of(memory) for section in _sections(self.layout, columnwise, memory)[:2])
         return FP8Tensor.unchecked(*((data[0], scales[0]) if self.layout.packed else (data, scales)), ROWS)
 
     def part(self, columnwise: bool, expert: int, counts: Sequence[int]) -> FP8Tensor:
@@ -112,8 +122,13 @@ class SplitTensor:
         data, scales = data.narrow(1, ALIGNMENT * start, count), scales.narrow(1, block, ceil_div(count, BLOCK))
         return FP8Tensor.unchecked(data, scales, ROWS)
 
+    def differs(self, listed: Sequence[int] | None) -> bool:
+        """Whether the host can tell that these are other splits."""
+        known = listed is not None and self.listed is not None and not torch.compiler.is_compiling()
+        return known and list(listed or ()) != list(self.listed or ())
+
     def _counts(self) -> Sequence[int]:
-        return self.splits.tolist() if self._listed is None else self._listed
+        return self.splits.tolist() if self.listed is None else self.listed
 
     def _expert(self, expert: int, counts: Sequence[int]) -> Expert:
         return Expert(*[

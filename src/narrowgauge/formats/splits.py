@@ -63,6 +63,12 @@ def bounded(splits: Splits | None, shape: Sequence[int]) -> list[int]:
     ]
 
 
+def bounded_on_device(counts: torch.Tensor, rows: int) -> torch.Tensor:
+    """The same for packed groups, in int32 and without waiting."""
+    ends = counts.clamp(0, rows).cumsum(0).clamp(max=rows)
+    return ends.diff(prepend=ends.new_zeros(1)).int()
+
+
 def spans(counts: Sequence[int], packed: bool = True) -> list[tuple[int | slice, ...]]:
     """Each group's index into the rows."""
     if not packed:

@@ -17,6 +17,7 @@ from .settings import FewRows, ManyRows, Product
 
 LAST_BUCKET = 4096
 PORTABLE_ROWS = 64  # without wgmma, the few-rows kernel serves this many
+FEWEST_LISTED_TOKENS = 32  # in a wgmma tile of an expert
 IN_FLIGHT_BYTES = 32768  # per processor: about what saturates memory. Far more delays the previous kernel's loads.
 
 
@@ -74,11 +75,11 @@ def packed_tiles(rows: int, groups: int, tokens: int) -> int:
     return min(rows, (rows + groups * (tokens - 1)) // tokens)
 
 
-LAB: dict = {}
-
-
 def few_rows_for_experts(mean: int, owned: bool, weight: Product, card: Card) -> FewRows:
-    """For a bucket of the experts' mean rows. Blocks are small, so that some load while others find their rows."""
+    """For a bucket of the experts' mean rows. Blocks are small, so that some load while others find their rows.
+
+    It is never `early`, because later kernels count on the routing being complete when they start.
+    """
     tokens, strips = 1 if owned else 4 if mean == 1 else 8 if mean <= 4 else 16, 16 // weight.bits
     # Each warp gets a few steps, or else starting and summing would take longer than those.
     warps = next((warps for warps in (4, 2) if weight.width * weight.bits >= warps * (1024 if owned else 2048)), 1)
@@ -92,14 +93,10 @@ def few_rows_for_experts(mean: int, owned: bool, weight: Product, card: Card) ->
 
 @lru_cache(maxsize=4096)
 def choose_for_experts(mean: int, owned: bool, gathers: bool, weight: Product, card: Card) -> FewRows | ManyRows:
-    if "few" in LAB:
-        return replace(FewRows.of(weight, *LAB["few"][:5], True), order=len(LAB["few"]) - 5)
-    if not LAB and (owned or mean <= 4 or not card.hopper):
+    if owned or mean <= 4 or not card.hopper:
         return few_rows_for_experts(mean, owned, weight, card)
-    tokens = 256 if mean >= 512 else min(max(mean, 32), 128)
+    tokens = 256 if mean >= 512 else min(max(mean, FEWEST_LISTED_TOKENS), 128)
     strips, residents = 4 if weight.bits == 8 and tokens <= 64 else 8, 2 if tokens <= 64 else 1
-    if "many" in LAB:
-        tokens, strips, residents = LAB["many"]
     settings = replace(ManyRows.of(weight, tokens, strips, 1, 1, False, residents), uneven=True, gathers=gathers)
     return _with_stages(settings, card)
 
@@ -200,7 +197,7 @@ def experts_grid(settings: ManyRows, token_tiles: int, weight: Product, card: Ca
     return min(token_tiles * weight_tiles, card.processors * settings.residents), Work(
         token_tiles=token_tiles,
         weight_tiles=weight_tiles,
-        band=LAB.get("band", 1024 // settings.tokens),
+        band=1024 // settings.tokens,
         tile_tokens=settings.tokens,
         loaded_tokens=settings.tokens,
         last_strip=max(weight.strips - settings.strips, 0),

@@ -7,9 +7,12 @@ from ..formats.splits import spans
 from ..runtime import card as cards
 from .plain import product
 
+MOST_NATIVE_GROUPS = 1023  # that PyTorch's grouped product takes
 
-def _is_native(rows: torch.Tensor) -> bool:
-    return rows.is_cuda and rows.numel() > 0 and cards.card(rows.device.index).hopper
+
+def _is_native(rows: torch.Tensor, counts: torch.Tensor) -> bool:
+    fits = rows.numel() > 0 and len(counts) <= MOST_NATIVE_GROUPS
+    return rows.is_cuda and fits and cards.card(rows.device.index).hopper
 
 
 def _aligned(matrices: torch.Tensor, axes: int = 1) -> torch.Tensor:
@@ -27,9 +30,9 @@ def real_rows(rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
 
 
 def multiply_groups(rows: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor, transposed: bool) -> torch.Tensor:
-    """Each group's rows times its weight, or that `transposed`. It is bf16 on Hopper, and fp32 elsewhere."""
+    """Each group's rows times its weight, or that `transposed`. It is bf16 where that is native, or else fp32."""
     width = weights.shape[1 if transposed else 2]
-    if _is_native(rows):
+    if _is_native(rows, counts):
         right = _aligned(weights, 2)
         result = F.grouped_mm(
             _aligned(rows), right.mT if transposed else right, offs=counts.cumsum(0, dtype=torch.int32)
@@ -43,7 +46,7 @@ def multiply_groups(rows: torch.Tensor, weights: torch.Tensor, counts: torch.Ten
 
 def outer_groups(left: torch.Tensor, right: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     """left.T @ right over each group's rows."""
-    if _is_native(left):
+    if _is_native(left, counts):
         result = F.grouped_mm(_aligned(left).T, _aligned(right), offs=counts.cumsum(0, dtype=torch.int32))
         return result[:, : left.shape[1], : right.shape[1]]
     return torch.stack([product(left[own].T, right[own].T.float()) for own in spans(counts.tolist())])

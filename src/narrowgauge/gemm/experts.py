@@ -6,9 +6,11 @@ from itertools import compress
 import torch
 
 from ..device.arguments import Matrix, Target, Work
+from ..device.describe import routed_gather, routed_groups
 from ..device.epilogue import Finish
 from ..formats.fragments import CHUNK_WORDS, half_height
 from ..formats.int_weight import IntWeight
+from ..formats.routed import Routed
 from ..runtime import card as cards
 from ..runtime.binding import Bound, Number, TileMap, address, integer
 from ..runtime.launch import Scalar
@@ -17,7 +19,6 @@ from ..runtime.sizes import ceil_div
 from . import config, launches
 from .few_rows_int import few_rows_of_experts
 from .many_rows import many_rows
-from .routed import Routed
 from .settings import FewRows, ManyRows
 from .tiles import Experts, list_tiles
 
@@ -36,6 +37,11 @@ def _matrix(name: str, dtype: torch.dtype, size: tuple[int, int, int], multiple:
     return Matrix(
         address(name, dtype, True), Number(Scalar("i64", multiple), stride), integer(height), integer(width, multiple)
     )
+
+
+def most_listed(routed: Routed) -> int:
+    """The room that a list of tiles may take after the routing."""
+    return 1 + 3 * config.packed_tiles(routed.slots, routed.experts, config.FEWEST_LISTED_TOKENS)
 
 
 class ExpertProduct:
@@ -70,7 +76,7 @@ class ExpertProduct:
             _matrix("scales", source.scales, groups, 16),
             _matrix("zeros", torch.uint8, groups, 16),
         )
-        arguments = x, self._routed.gather, *planes, self._routed.groups, integer(admit_step), target
+        arguments = x, routed_gather(self._routed), *planes, routed_groups(self._routed), integer(admit_step), target
         constants = replace(source.decoder, small_scales=False), finish
         return [Bound(few_rows_of_experts, self._device, arguments, settings, blocks, NAMES, None, constants)]
 
@@ -87,14 +93,14 @@ class ExpertProduct:
             for index, (kind, (name, size)) in enumerate(zip(plane_tiles, tiled, strict=True), 1)
         )
         x_map = TileMap(x_tiles, "x", 0, (x.stride.value, routed.rows_of_x, weight.width))
-        listed, lists = address("counts", torch.int32, offset=4 * routed.size), routed.listed != settings.tokens
-        experts = Experts(listed, integer(weight.strips), integer(int(lists)), routed.gather, x)
+        listed, lists = address("counts", torch.int32, offset=routed.offset(3)), routed.listed != settings.tokens
+        experts = Experts(listed, integer(weight.strips), integer(int(lists)), routed_gather(routed), x)
         blocks, work = config.experts_grid(settings, tiles, weight, source.card)
         arguments, constants = (x_map, maps, Work._make(map(integer, work)), target, experts), (source.decoder, finish)
         product = Bound(many_rows, self._device, arguments, settings, blocks, NAMES, Scratch(0, 0), constants)
         if not lists:
             return [product]
-        listing = routed.groups, integer(settings.tokens), listed
+        listing = routed_groups(routed), integer(settings.tokens), listed
         return [Bound(list_tiles, self._device, listing, Listing(), tiles, NAMES), product]
 
     def __call__(self, x: torch.Tensor, weight: IntWeight, counts: torch.Tensor) -> torch.Tensor:

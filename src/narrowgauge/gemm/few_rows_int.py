@@ -10,7 +10,7 @@ from ..device.decode import by_row, decode, gain
 from ..device.epilogue import target_of_expert
 from ..device.gather import source_rows
 from ..device.groups import await_groups, find_group, tile_rows
-from ..device.overlap import admit_next_kernel
+from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.registers import open_pairs, stack
 from ..device.views import matrix_of
 from .few_rows import multiply_tile, stage_address, threads
@@ -163,3 +163,5 @@ def few_rows_of_experts(
             x.width, (token, token_end, first), admit_step, target_of_expert(target, expert, FINISH),
             _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S,
         )  # fmt: skip
+    elif gl.program_id(0) == 0:  # or a launch without rows could end before the previous one
+        await_previous_kernel(S.overlap)

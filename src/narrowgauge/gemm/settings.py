@@ -134,9 +134,7 @@ class ManyRows:
     def widths(self) -> tuple[int, ...]:
         """A tile multiplies the fewest of these tokens that will do. Small tiles are bound by decoding anyway."""
         if self.uneven:
-            return {16: (16,), 32: (32,), 64: (32, 64), 128: (32, 64, 96, 128), 256: (32, 128, 160, 192, 256)}[
-                self.tokens
-            ]
+            return {32: (32,), 64: (32, 64), 128: (32, 64, 96, 128), 256: (32, 128, 160, 192, 256)}[self.tokens]
         return (5 * self.tokens // 8, 3 * self.tokens // 4, self.tokens) if self.tokens >= 128 else (self.tokens,)
 
     @property

@@ -125,6 +125,8 @@ def moe(
     if out is None and not differentiable and not needs_dispatcher(x, expert_ids, expert_weights):
         return _run(x, gate_up, down, expert_ids, expert_weights, activation, inputs)
     checks.check_moe(x, gate_up, down, expert_ids, expert_weights, activation, inputs, out)
+    if differentiable and out is not None:
+        raise ValueError("out is given while an argument requires a gradient; leave it out, or use torch.no_grad()")
     *first, first_form = flatten_weight(gate_up)
     *second, second_form = flatten_weight(down)
     matrices = as_matrix(x), as_matrix(expert_ids), as_matrix(expert_weights)

@@ -1,5 +1,6 @@
 """The argument checks of `permute`, `combine` and `moe`, which their PyTorch forms share."""
 
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from ..formats.fp8_format import MOST_ROWS
 from ..formats.fp8_tensor import FP8Tensor
 from ..formats.int_format import FLOATS
 from ..formats.int_weight import IntWeight
+from ..formats.routed import Routed
 from ..formats.splits import MOST_GROUPS
 from ..gemm.checks import Weight
 from ..gemm.epilogue import ACTIVATIONS
@@ -22,7 +24,7 @@ class Routing(NamedTuple):
 
     @classmethod
     def of(cls, memory: torch.Tensor, ids: torch.Tensor, experts: int) -> "Routing":
-        splits, slots, rows = memory.split([experts, ids.numel(), ids.numel()])
+        splits, slots, rows = memory.split(Routed(experts, ids.numel()).lengths)
         return cls(splits, slots, rows.view(ids.shape))
 
 
@@ -42,7 +44,8 @@ def _check(
         )
 
 
-def check_permute(x: torch.Tensor, ids: torch.Tensor, experts: int) -> None:
+def check_permute(x: torch.Tensor, ids: torch.Tensor, experts: int) -> int:
+    """Gives `experts` as a plain integer."""
     check_tensors(x=x, expert_ids=ids)
     if x.ndim == 0 or ids.ndim != x.ndim or ids.shape[-1] == 0 or ids.numel() > MOST_ROWS:
         raise ValueError(
@@ -51,8 +54,9 @@ def check_permute(x: torch.Tensor, ids: torch.Tensor, experts: int) -> None:
         )
     _check("x", x, x.shape, FLOATS, x)
     _check("expert_ids", ids, torch.Size((*x.shape[:-1], ids.shape[-1])), (torch.int32, torch.int64), x)
-    if type(experts) is not int or not 0 < experts <= MOST_GROUPS:
+    if not isinstance(experts, Integral) or not 0 < experts <= MOST_GROUPS:
         raise ValueError(f"experts is {experts!r}; it must be a whole number from 1 to {MOST_GROUPS}")
+    return int(experts)
 
 
 def check_combine(y: torch.Tensor, routing: Routing, weights: torch.Tensor | None) -> None:
@@ -61,6 +65,7 @@ def check_combine(y: torch.Tensor, routing: Routing, weights: torch.Tensor | Non
         raise TypeError(f"routing is a {type(routing).__name__}; it must be the Routing that permute returned")
     _check("y", y, torch.Size((routing.rows.numel(), y.shape[-1] if y.ndim else 1)), FLOATS, routing.rows)
     _check("routing.slots", routing.slots, y.shape[:1], (torch.int32,), y)
+    _check("routing.rows", routing.rows, routing.rows.shape, (torch.int32,), y)
     if weights is not None:
         check_tensors(expert_weights=weights)
         _check("expert_weights", weights, routing.rows.shape, FLOATS, y)

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from ..formats.fp8_tensor import FP8Tensor
+from ..formats.routed import Routed
 from ..gemm.checks import Weight
 from ..gemm.cuda import stored_columns
 from ..gemm.epilogue import Epilogue
-from ..gemm.experts import ExpertProduct
+from ..gemm.experts import ExpertProduct, most_listed
 from ..gemm.fp8.cuda import Product
 from ..gemm.fp8.linear import plan_inputs
-from ..gemm.routed import Routed
 from ..runtime import card as cards
 from .launches import Combine, Sort
 
@@ -57,13 +57,13 @@ class Layer(cards.OnDevice):
         # So few slots seldom share an expert, and sorting them would take longer than reading that twice.
         unsorted = tokens == 1 or 4 * slots <= experts
         routed = Routed(experts, slots, ids.dtype if unsorted else None, top_k)
-        self._sort = None if unsorted else Sort(ids, experts, self._device, routed.spare)
+        self._sort = None if unsorted else Sort(ids, experts, self._device, most_listed(routed))
         gate = Epilogue(None if activation == "identity" else activation, True)
         self._first, listed = _step(x.dtype, gate_up, routed, gate, quantized)
         self._second, _ = _step(x.dtype, down, routed._replace(share=0, listed=listed), Epilogue(), quantized)
         y = torch.empty(slots, x.shape[1], dtype=x.dtype, device="meta")
         rows = torch.empty(ids.shape, dtype=routed.ids or torch.int32, device="meta")
-        order = {"experts": experts} if unsorted else {"offset": 4 * (experts + slots)}
+        order = {"experts": experts} if unsorted else {"offset": routed.offset(2)}
         self._combine = Combine(y, rows, weights, self._device, fresh=False, **order)
 
     def _run(

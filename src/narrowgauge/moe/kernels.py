@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from ..device.arguments import View
 from ..device.barriers import thread_index
 from ..device.overlap import admit_next_kernel, await_previous_kernel
+from ..device.sums import running_sum
 from ..device.views import below, cell
 
 
@@ -48,7 +49,7 @@ def sort(ids: gl.tensor, slots: gl.tensor, experts: gl.tensor, routing: gl.tenso
             before, own = before + (keys[index] < expert), own + (keys[index] == expert)
     own = gl.inline_asm_elementwise("redux.sync.add.s32 $0, $1, -1;", "=r,r", [own], gl.int32, False, 1)
     leaders = gl.where(thread % 32 == 0, own, 0)
-    row, count = gl.sum(before) + gl.associative_scan(leaders, 0, _add) - own, gl.sum(leaders)
+    row, count = gl.sum(before) + running_sum(leaders) - own, gl.sum(leaders)
     gl.store(routing + expert, count, expert < experts)
     for offset in range(0, gl.where(count > 0, span, 0), 32 * S.runs):
         keys = _keys(ids, first + offset, slots, experts, S)
@@ -58,11 +59,6 @@ def sort(ids: gl.tensor, slots: gl.tensor, experts: gl.tensor, routing: gl.tenso
             gl.store(routing + experts + row + earlier, gl.where(expert < experts, slot, -1), chosen)
             gl.store(routing + experts + slots + slot, gl.where(expert < experts, row + earlier, -1), chosen)
             row += found
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
 
 
 @gluon.jit

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..device.describe import view
+from ..formats.routed import Routed
 from ..runtime import card as cards
 from ..runtime.binding import Bound, address, integer
 from ..runtime.sizes import ceil_div
@@ -31,7 +32,7 @@ def _all_aligned(*matrices: Optional) -> bool:
 
 class Sort(cards.OnDevice):
     def __init__(self, ids: torch.Tensor, experts: int, device: int, spare: int = 0) -> None:
-        self._device, self._size = device, (experts + 2 * ids.numel() + spare,)
+        self._device, self._size = device, (Routed(experts, ids.numel()).size + spare,)
         warps, runs = (4, 2) if ids.numel() <= 256 else (16, 4) if ids.numel() <= 4096 else (32, 8)
         settings = Settings(warps, cards.card(device).overlaps_launches, runs=runs)
         arguments = address("ids", ids.dtype), integer(ids.numel()), integer(experts), address("routing", torch.int32)

@@ -39,7 +39,7 @@ def weighted_sum(y: torch.Tensor, rows: torch.Tensor, weights: Optional) -> torc
 
 def permute(x: torch.Tensor, expert_ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, Routing]:
     """`narrowgauge.permute` on any device."""
-    checks.check_permute(x, expert_ids, experts)
+    experts = checks.check_permute(x, expert_ids, experts)
     routing = Routing.of(sort(expert_ids, experts), expert_ids, experts)
     return spread(x.reshape(x.shape[:-1].numel(), x.shape[-1]), routing.slots, None, None)[0], routing
 

@@ -1,9 +1,11 @@
 """`permute` and `combine`. Each one's gradient is the other's kernel, so both are deterministic."""
 
+from math import prod
 from typing import Any
 
 import torch
 
+from ..formats.routed import Routed
 from ..runtime.plans import Plans, kinds
 from . import checks, reference
 from .checks import Routing
@@ -29,7 +31,7 @@ def sort(ids: torch.Tensor, experts: int) -> torch.Tensor:
 
 @sort.register_fake
 def _(ids: torch.Tensor, experts: int) -> torch.Tensor:
-    return ids.new_empty(experts + 2 * ids.numel(), dtype=torch.int32)
+    return ids.new_empty(Routed(experts, ids.numel()).size, dtype=torch.int32)
 
 
 @torch.library.custom_op("narrowgauge::spread", mutates_args=())
@@ -92,7 +94,7 @@ weighted_sum.register_autograd(_sum_backward, setup_context=_save_for_sum)
 
 
 def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    return tensor if tensor.ndim == 2 else tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def permute(x: torch.Tensor, expert_ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, Routing]:
@@ -106,7 +108,7 @@ def permute(x: torch.Tensor, expert_ids: torch.Tensor, experts: int) -> tuple[to
     Returns:
         `[tokens * top_k, in]`, which is zero past the sum of the splits, and the `Routing` that has those `splits`.
     """
-    checks.check_permute(x, expert_ids, experts)
+    experts = checks.check_permute(x, expert_ids, experts)
     routing = Routing.of(sort(expert_ids, experts), expert_ids, experts)
     return spread(as_matrix(x), routing.slots, as_matrix(routing.rows), None, None)[0], routing
 

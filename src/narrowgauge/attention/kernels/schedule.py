@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from ...device.ptx import unhoisted
 from ...device.schedule import block_rank
+from ...device.sums import running_sum
 from .arguments import Batch, Grid
 from .rows import Request, Row, as_group, as_request, read_request, read_row, read_sharers, window_start
 
@@ -97,11 +98,6 @@ def _costs(batch: Batch, chunk: Row, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
-
-
-@gluon.jit
 def no_run() -> Run:
     zero = gl.to_tensor(0).to(gl.int64)
     return Run(zero, zero, zero, gl.to_tensor(0), zero)
@@ -121,7 +117,7 @@ def find_run(batch: Batch, grid: Grid, first_chunk: Row, S: gl.constexpr) -> Run
     while (unit == first) & (first < units):
         if not S.speculates and first > 0:
             costs = _costs(batch, read_chunk(batch, first, S), S)
-        passed = start + gl.associative_scan(costs, 0, _add) <= at
+        passed = start + running_sum(costs) <= at
         unit += gl.sum(passed.to(gl.int32))
         start += gl.sum(gl.where(passed, costs, 0))
         first += S.chunk

@@ -49,7 +49,7 @@ def grouped_matmul(
         zero_unused: Rows past the counts come out zero. With False they may hold anything, which saves writing them.
         out: Where to put the result.
     """
-    a, splits = checks.unpacked(a, splits)
+    a, splits = checks.unpacked(a, b, splits)
     checks.check_kinds(a, b, out)
     dtype, counts = checks.result_dtype(out_dtype, out), splits if isinstance(splits, torch.Tensor) else None
     if not needs_dispatcher(a.data, b.data, counts, out):

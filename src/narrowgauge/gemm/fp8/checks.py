@@ -7,7 +7,7 @@ import torch
 from ...formats.fp8_tensor import FP8Tensor
 from ...formats.int_format import FLOATS
 from ...formats.split_tensor import SplitTensor
-from ...formats.splits import MOST_GROUPS, Splits, check_tensor
+from ...formats.splits import MOST_GROUPS, Splits, check_list, check_tensor
 
 Optional = torch.Tensor | None
 
@@ -29,9 +29,15 @@ def check_kinds(a: object, b: object, out: object) -> None:
         raise ValueError("an argument requires a gradient, and FP8 products have none; detach it, or use linear")
 
 
-def unpacked(a: FP8Tensor | SplitTensor, splits: Splits | None) -> tuple[FP8Tensor, Splits]:
+def unpacked(a: FP8Tensor | SplitTensor, b: FP8Tensor, splits: Splits | None) -> tuple[FP8Tensor, Splits]:
     """The rows and the splits of a grouped product. A `SplitTensor` has its own."""
     if isinstance(a, SplitTensor):
+        if isinstance(b, FP8Tensor) and len(b.shape) == 3 and b.shape[0] != len(a):
+            raise ValueError(f"a is split among {len(a)} experts and b has {b.shape[0]}; they must be the same")
+        if isinstance(splits, torch.Tensor):
+            check_tensor(splits, len(a), a.splits.device)
+        elif splits is not None and a.differs(check_list(splits, len(a), a.shape)):
+            raise ValueError(f"splits is {splits}; it must be what a was split by, or be left out")
         return a.whole(False, "a"), a.splits
     if splits is None:
         raise ValueError("splits is missing; only a SplitTensor has its own")
@@ -104,7 +110,11 @@ def column_copies(
     for name, value in (("dy", dy), ("x", x)):
         if not isinstance(value, SplitTensor):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a SplitTensor (see split_quantize)")
-    if not (dy.layout.packed and x.layout.packed) or (len(dy), dy.shape[0]) != (len(x), x.shape[0]):
+    if (
+        not (dy.layout.packed and x.layout.packed)
+        or (len(dy), dy.shape[0]) != (len(x), x.shape[0])
+        or x.differs(dy.listed)
+    ):
         raise ValueError(f"dy is a {dy} and x a {x}; they must be matrices with the same rows and splits")
     a, b = dy.whole(True, "dy"), x.whole(True, "x")
     check_kinds(a, b, out)

@@ -26,9 +26,6 @@ BYTES_PER_MICROSECOND = 3e6
 UNSHARED_BYTES_PER_MICROSECOND = 44e3  # from L2 to a processor that is out of step with the others, as in stream-K
 
 
-LAB: dict = {}
-
-
 def bucket(problem: Problem, shape: Shape) -> int:
     rows = ceil_div(shape.rows, shape.groups) if problem.formats.packed else shape.rows
     return 384 if 256 < rows <= 384 else common.bucket(rows)  # an odd number of tiles
@@ -67,13 +64,9 @@ def fitted(
 def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
     """`shape.rows` is a bucket, of each group's rows."""
     wide, weight = problem.formats.x_scales is None, _as_product(problem, shape)
-    if "tiled" in LAB:
-        return fitted(problem, card, **LAB["tiled"])
-    if "few" in LAB:
-        return FewRows.of(weight, *LAB["few"], True)
     if problem.ragged:
         return fitted(problem, card, 128, 128, swapped=False, warpgroups=2)
-    if problem.owned or (wide and problem.counted and ((shape.rows <= 4 and shape.width >= 2048) or not card.hopper)):
+    if problem.owned or (problem.counted and (not card.hopper or (wide and shape.rows <= 4 and shape.width >= 2048))):
         return common.few_rows_for_experts(shape.rows, problem.owned, weight, card)
     # mma.sync widens codes more cheaply than wgmma, but each of its blocks reads all of x.
     few = (
@@ -190,7 +183,7 @@ def _spare_processors(shape: Shape, card: Card) -> int:
     """That a ragged product leaves to the kernel which quantises a weight of its result's size, to end together."""
     steps = shape.width / 128 / shape.groups + 1  # the last stands for storing the tile
     share = QUANTIZING_TIME / (QUANTIZING_TIME + steps * RAGGED_BLOCK_TIME)
-    return LAB.get("spare", int(card.processors * min(share, 0.25)))
+    return int(card.processors * min(share, 0.25))
 
 
 def tiled_grid(settings: Tiled, shape: Shape, card: Card, makes_room: bool = False) -> tuple[int, Work]:

@@ -9,10 +9,10 @@ import torch
 from ...device.upload import upload
 from ...formats.fp8_format import dense_strides
 from ...formats.fp8_tensor import FP8Tensor
+from ...formats.routed import Routed
 from ...runtime import card as cards
 from ...runtime.strides import clobbers, dense_size, starts_aligned
 from ..epilogue import Epilogue
-from ..routed import Routed
 from . import launches
 from .launches import Rows, Side, Sink, Tensors
 

@@ -54,10 +54,11 @@ def _plan_gradient(
         return lambda dy, x, out: reference.weight_gradient(dy, x, out_dtype=dtype, accumulate=accumulate, out=out)
     from .cuda import Product
 
-    shape, results = (len(x), a.shape[0], b.shape[0]), {"residual": out if accumulate else None, "out": out}
+    shape, residual = (len(x), a.shape[0], b.shape[0]), out if accumulate else None
     product = Product(
-        a, b, shape, dtype, Epilogue(), counts=x.splits, depth=x.shape[0], makes_room=makes_room, **results
-    )  # type: ignore[arg-type]
+        a, b, shape, dtype, Epilogue(), counts=x.splits, depth=x.shape[0], makes_room=makes_room, residual=residual,
+        out=out,
+    )  # fmt: skip
 
     def run(dy: SplitTensor, x: SplitTensor, out: Optional) -> torch.Tensor:
         a, b = dy.whole(True), x.whole(True)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ...device.arguments import Groups, Target, View, Work
-from ...device.describe import view
+from ...device.describe import routed_gather, routed_groups, view
 from ...device.epilogue import Finish
 from ...formats.fp8_format import BLOCK, Block
+from ...formats.routed import Routed
 from ...formats.split_tensor import ALIGNMENT
 from ...runtime import card as cards
 from ...runtime.binding import Bound, ByteMap, Number, address, integer, stride
@@ -16,7 +17,6 @@ from ...runtime.scratch import Scratch
 from ...runtime.sizes import ceil_div
 from ...runtime.strides import is_aligned, live_strides
 from ..epilogue import Epilogue
-from ..routed import Routed
 from ..settings import FewRows
 from . import config
 from .kernels.few_rows import few_rows_fp8
@@ -120,7 +120,7 @@ def _target(out: torch.Tensor, bias: Optional, residual: Optional, height: int, 
 
 def _groups(division: Rows, shape: Shape) -> Groups:
     if division.routed:
-        return division.routed.groups
+        return routed_groups(division.routed)
     counts, number = view("counts", division.counts), integer(shape.groups)
     if division.depth is None:
         return Groups(counts, number, integer(shape.rows), fresh=integer(1))
@@ -152,7 +152,7 @@ def bind(device: int, x: Side, w: Side, settled: bool, division: Rows, sink: Sin
         post=epilogue.post,
         halves=2 if problem.gated or isinstance(settings, FewRows) else 1,
     )
-    sides = _operand("x", x, routed.gather if routed else ()), _operand("w", w)
+    sides = _operand("x", x, routed_gather(routed) if routed else ()), _operand("w", w)
     operands: tuple[Any, ...] = *sides, _groups(division, shape), integer(width), integer(int(settled))
     target = (
         _target(out, bias, residual, height, finish.halves, aligned),

@@ -26,7 +26,7 @@ def grouped_matmul(
     zero_unused: bool = True, out: Optional = None,
 ) -> torch.Tensor:  # fmt: skip
     """`narrowgauge.grouped_matmul` on the dense fp32 operands, on any device. It waits for the splits."""
-    a, splits = checks.unpacked(a, splits)
+    a, splits = checks.unpacked(a, b, splits)
     checks.check_kinds(a, b, out)
     dtype = checks.result_dtype(out_dtype, out)
     checks.check_grouped(a, b, splits if isinstance(splits, torch.Tensor) else None, dtype, zero_unused, out)

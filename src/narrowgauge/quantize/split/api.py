@@ -19,9 +19,9 @@ Optional = torch.Tensor | None
 
 def _plan(x: torch.Tensor, counts: Optional, experts: int | None, options: Options) -> Plan:
     layout = reference.check(x, counts, experts, options)
-    if x.is_meta or not x.numel():
+    if x.is_meta or not x.shape[-2] or not layout.experts:
         return lambda x, _, listed: SplitTensor(layout, reference.blank(layout, options, x), listed)
-    if x.is_cuda:
+    if x.is_cuda and x.numel():
         from . import cuda  # Triton is slow to import, and only Linux has it
 
         if cuda.serves(x):
