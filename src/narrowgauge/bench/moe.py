@@ -62,11 +62,11 @@ def against_peers(model: Model, weights: str, tokens: int, ceilings: Ceilings) -
     x, routings = torch.randn(tokens, model.hidden, dtype=torch.bfloat16, device="cuda"), random_routings(model, tokens)
     layers: dict[str, Any] = {"ours": lambda ids, shares: moe(x, gate_up, down, ids, shares)}
     layers |= moe_peers.pipelines(x, gate_up, down, model.top_k)
-    expected = reference.moe(x[:CHECKED_TOKENS], gate_up, down, *(t[:CHECKED_TOKENS] for t in routings[0])).float()
-    errors = {
-        name: ((layer(*routings[0])[:CHECKED_TOKENS] - expected).norm() / expected.norm()).item()
-        for name, layer in layers.items()
-    }
+    (ids, shares), checked = routings[0], (routings[0][0] < model.experts).any(1).nonzero()[:CHECKED_TOKENS, 0]
+    expected, errors = reference.moe(x[checked], gate_up, down, ids[checked], shares[checked]).float(), {}
+    for name, layer in layers.items():
+        y = layer(ids, shares)
+        errors[name] = ((y[checked] - expected).norm() / expected.norm()).item() if y.isfinite().all() else torch.inf
     for name, error in errors.items():
         if not error <= MOST_ERROR:
             raise ArithmeticError(f"{name} is wrong: its relative error is {error:.3g}")

@@ -82,7 +82,7 @@ def few_rows_for_experts(mean: int, owned: bool, weight: Product, card: Card) ->
     """
     tokens, strips = 1 if owned else 4 if mean == 1 else 8 if mean <= 4 else 16, 16 // weight.bits
     # Each warp gets a few steps, or else starting and summing would take longer than those.
-    warps = next((warps for warps in (4, 2) if weight.width * weight.bits >= warps * (1024 if owned else 2048)), 1)
+    warps = next((warps for warps in (4, 2) if weight.width * weight.bits >= warps * (1024 if owned else 4096)), 1)
     residents = {4: 4, 2: 6, 1: 12}[warps]
     settings = FewRows.of(weight, tokens, strips, warps, 0, residents, card.overlaps_launches)
     stage = warps * settings.stage_bytes

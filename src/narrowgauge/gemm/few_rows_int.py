@@ -147,7 +147,7 @@ def few_rows_of_experts(
     await_groups(groups, S.overlap)
     weight_tiles = gl.cdiv(words.height, S.strips)
     token_tile, first = gl.program_id(0) // weight_tiles, gl.program_id(0) % weight_tiles * S.strips
-    if S.order:
+    if len(gather) and len(groups.counts):  # at the end, blocks without rows would hold up the second product
         token_tiles = gl.num_programs(0) // weight_tiles
         first, token_tile = gl.program_id(0) // token_tiles * S.strips, gl.program_id(0) % token_tiles
     group = find_group(groups, token_tile, S.tokens, True)

@@ -41,7 +41,6 @@ class FewRows:
     word_bytes: int  # these three are one strip's, in a run
     scale_bytes: int
     zero_bytes: int
-    order: int = 0
     window: int = 2  # stages in flight while the ring first fills
     early: bool = False  # whether to admit the next kernel even before the previous one has ended
     run = 128  # columns that a warp takes in a step

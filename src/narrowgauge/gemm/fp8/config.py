@@ -21,7 +21,7 @@ BLOCK_TIME = {(64, 64): 0.23, (128, 64): 0.25, (128, 128): 0.42, (256, 128): 0.7
 CLUSTER_TIME = {1: 0.0, 2: 2.0, 4: 4.5}
 HANDOVER_TIME = 0.65  # for each 128 x 128 sums that stream-K passes between blocks
 RAGGED_BLOCK_TIME = 0.58  # of a 128 x 128 tile, whose scales vary both ways
-QUANTIZING_TIME = 1.0  # of 128 x 128 values, on one processor
+QUANTIZING_TIME = 0.85  # of 128 x 128 values, on one processor
 BYTES_PER_MICROSECOND = 3e6
 UNSHARED_BYTES_PER_MICROSECOND = 44e3  # from L2 to a processor that is out of step with the others, as in stream-K
 
