@@ -48,3 +48,11 @@ def test_attention_cases_are_chosen_by_pattern(tmp_path, capsys):
     assert timed["peer_us"] == pytest.approx(min(timed["peers_us"].values()), abs=0.01)
     assert main(["bench", "attention", "--cases", "nothing"]) == 1
     assert "the cases are 1x1024" in capsys.readouterr().err
+
+
+@pytest.mark.cuda
+def test_splitting_is_timed_for_both_kinds_of_splits(tmp_path):
+    path = tmp_path / "moe.json"
+    assert main(["bench", "moe", "--cases", "split-4096*", "--output", str(path)]) == 0
+    (record,) = json.loads(path.read_text())["results"]
+    assert set(record["gpu_us_by_splits"]) == {"tensor", "list"} and 0.02e6 < record["error_ppm"] < 0.03e6

@@ -17,7 +17,6 @@ from .settings import FewRows, ManyRows, Product
 
 LAST_BUCKET = 4096
 PORTABLE_ROWS = 64  # without wgmma, the few-rows kernel serves this many
-FEWEST_LISTED_TOKENS = 32  # in a wgmma tile of an expert
 IN_FLIGHT_BYTES = 32768  # per processor: about what saturates memory. Far more delays the previous kernel's loads.
 
 
@@ -70,37 +69,6 @@ def few_rows(tokens: int, weight: Product, card: Card) -> FewRows:
     return replace(chosen, early=early, window=max(in_flight // (chosen.warps * strips * chosen.word_bytes), 1))
 
 
-def packed_tiles(rows: int, groups: int, tokens: int) -> int:
-    """The most tiles of so many tokens that groups can have."""
-    return min(rows, (rows + groups * (tokens - 1)) // tokens)
-
-
-def few_rows_for_experts(mean: int, owned: bool, weight: Product, card: Card) -> FewRows:
-    """For a bucket of the experts' mean rows. Blocks are small, so that some load while others find their rows.
-
-    It is never `early`, because later kernels count on the routing being complete when they start.
-    """
-    tokens, strips = 1 if owned else 4 if mean == 1 else 8 if mean <= 4 else 16, 16 // weight.bits
-    # Each warp gets a few steps, or else starting and summing would take longer than those.
-    warps = next((warps for warps in (4, 2) if weight.width * weight.bits >= warps * (1024 if owned else 4096)), 1)
-    residents = {4: 4, 2: 6, 1: 12}[warps]
-    settings = FewRows.of(weight, tokens, strips, warps, 0, residents, card.overlaps_launches)
-    stage = warps * settings.stage_bytes
-    residents = min(residents, card.shared_bytes // (2 * stage + RESERVED_BYTES))
-    room = (card.shared_bytes // residents - RESERVED_BYTES) // stage
-    return replace(settings, residents=residents, stages=min(room, ceil_div(weight.width, warps * FewRows.run), 6))
-
-
-@lru_cache(maxsize=4096)
-def choose_for_experts(mean: int, owned: bool, gathers: bool, weight: Product, card: Card) -> FewRows | ManyRows:
-    if owned or mean <= 4 or not card.hopper:
-        return few_rows_for_experts(mean, owned, weight, card)
-    tokens = 256 if mean >= 512 else min(max(mean, FEWEST_LISTED_TOKENS), 128)
-    strips, residents = 4 if weight.bits == 8 and tokens <= 64 else 8, 2 if tokens <= 64 else 1
-    settings = replace(ManyRows.of(weight, tokens, strips, 1, 1, False, residents), uneven=True, gathers=gathers)
-    return _with_stages(settings, card)
-
-
 def few_rows_grid(settings: FewRows, rows: int, weight: Product, card: Card) -> tuple[int, int]:
     """The blocks, and the step at which they admit the next kernel (before the first if negative).
 
@@ -118,7 +86,7 @@ def shared_room(settings: ManyRows, card: Card) -> int:
     return card.shared_bytes // settings.residents - RESERVED_BYTES - 1024
 
 
-def _with_stages(settings: ManyRows, card: Card) -> ManyRows:
+def with_stages(settings: ManyRows, card: Card) -> ManyRows:
     transposing = 0 if settings.single_tile else 16 * settings.strips * min(settings.tokens, 64)
     room = shared_room(settings, card) - transposing - 400  # the last is for the barriers
     stages = (room - settings.spare_stages * settings.x_bytes) // (settings.x_bytes + settings.weight_bytes)
@@ -133,7 +101,7 @@ def _many_rows_options(rows: int, weight: Product, card: Card) -> Iterator[ManyR
         option = ManyRows.of(weight, tokens, strips, teams, cluster, stream, residents)
         if not _suits(option, rows, weight, card):
             continue
-        if (option := _with_stages(option, card)).stages >= 3:
+        if (option := with_stages(option, card)).stages >= 3:
             yield option
 
 
@@ -187,22 +155,6 @@ def many_rows_grid(settings: ManyRows, rows: int, weight: Product, card: Card) -
         last_strip=max(weight.strips - settings.strips, 0),
         steps=ceil_div(weight.width, settings.step),
         shared_tiles=shared_tiles,
-        lead=min(settings.stages - 2, 10),
-    )
-
-
-def experts_grid(settings: ManyRows, token_tiles: int, weight: Product, card: Card) -> tuple[int, Work]:
-    """For at most so many `token_tiles`."""
-    weight_tiles = ceil_div(weight.strips, settings.strips)
-    return min(token_tiles * weight_tiles, card.processors * settings.residents), Work(
-        token_tiles=token_tiles,
-        weight_tiles=weight_tiles,
-        band=1024 // settings.tokens,
-        tile_tokens=settings.tokens,
-        loaded_tokens=settings.tokens,
-        last_strip=max(weight.strips - settings.strips, 0),
-        steps=ceil_div(weight.width, settings.step),
-        shared_tiles=0,
         lead=min(settings.stages - 2, 10),
     )
 

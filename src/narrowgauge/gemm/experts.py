@@ -16,7 +16,7 @@ from ..runtime.binding import Bound, Number, TileMap, address, integer
 from ..runtime.launch import Scalar
 from ..runtime.scratch import Scratch
 from ..runtime.sizes import ceil_div
-from . import config, launches
+from . import config, expert_config, launches
 from .few_rows_int import few_rows_of_experts
 from .many_rows import many_rows
 from .settings import FewRows, ManyRows
@@ -41,7 +41,7 @@ def _matrix(name: str, dtype: torch.dtype, size: tuple[int, int, int], multiple:
 
 def most_listed(routed: Routed) -> int:
     """The room that a list of tiles may take after the routing."""
-    return 1 + 3 * config.packed_tiles(routed.slots, routed.experts, config.FEWEST_LISTED_TOKENS)
+    return 1 + 3 * expert_config.packed_tiles(routed.slots, routed.experts, expert_config.FEWEST_LISTED_TOKENS)
 
 
 class ExpertProduct:
@@ -61,8 +61,8 @@ class ExpertProduct:
         columns = launches.whole_vectors(self._weight.width)
         x = _matrix("x", dtype, (columns, routed.rows_of_x, columns), 8)
         mean, owned = config.bucket(ceil_div(routed.slots, routed.experts)), routed.ids is not None
-        settings = config.choose_for_experts(mean, owned, routed.share > 0, self._weight, self._source.card)
-        tiles = routed.slots if owned else config.packed_tiles(routed.slots, routed.experts, settings.tokens)
+        settings = expert_config.choose_for_experts(mean, owned, routed.share > 0, self._weight, self._source.card)
+        tiles = routed.slots if owned else expert_config.packed_tiles(routed.slots, routed.experts, settings.tokens)
         if isinstance(settings, FewRows):
             self.listed, self._launches = None, self._few_rows(settings, tiles, x, target, finish)
         else:
@@ -95,7 +95,7 @@ class ExpertProduct:
         x_map = TileMap(x_tiles, "x", 0, (x.stride.value, routed.rows_of_x, weight.width))
         listed, lists = address("counts", torch.int32, offset=routed.offset(3)), routed.listed != settings.tokens
         experts = Experts(listed, integer(weight.strips), integer(int(lists)), routed_gather(routed), x)
-        blocks, work = config.experts_grid(settings, tiles, weight, source.card)
+        blocks, work = expert_config.experts_grid(settings, tiles, weight, source.card)
         arguments, constants = (x_map, maps, Work._make(map(integer, work)), target, experts), (source.decoder, finish)
         product = Bound(many_rows, self._device, arguments, settings, blocks, NAMES, Scratch(0, 0), constants)
         if not lists:

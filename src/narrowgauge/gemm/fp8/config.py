@@ -11,6 +11,7 @@ from ...device.arguments import Work
 from ...runtime.card import HANDOVER_BYTES, RESERVED_BYTES, Card
 from ...runtime.sizes import ceil_div
 from .. import config as common
+from ..expert_config import few_rows_for_experts, packed_tiles
 from ..settings import FewRows, Product
 from .settings import Problem, Shape, Tiled
 
@@ -67,7 +68,7 @@ def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
     if problem.ragged:
         return fitted(problem, card, 128, 128, swapped=False, warpgroups=2)
     if problem.owned or (problem.counted and (not card.hopper or (wide and shape.rows <= 4 and shape.width >= 2048))):
-        return common.few_rows_for_experts(shape.rows, problem.owned, weight, card)
+        return few_rows_for_experts(shape.rows, problem.owned, weight, card)
     # mma.sync widens codes more cheaply than wgmma, but each of its blocks reads all of x.
     few = (
         wide
@@ -170,7 +171,7 @@ def _microseconds(settings: Tiled, shape: Shape, card: Card) -> float:
 def _token_tiles(tokens: int, problem: Problem, shape: Shape) -> int:
     """At most."""
     if problem.formats.packed:
-        return shape.rows if problem.owned else common.packed_tiles(shape.rows, shape.groups, tokens)
+        return shape.rows if problem.owned else packed_tiles(shape.rows, shape.groups, tokens)
     return shape.groups * ceil_div(shape.rows, tokens)
 
 
