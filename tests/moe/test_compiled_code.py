@@ -42,13 +42,13 @@ def blank_experts(bits, height, width):
     return ng.IntWeight(planes, IntFormat(bits, 128, height, width, width, True), None)
 
 
-def assert_sound(kernels, capability=90):
+def assert_sound(kernels, capability=90, overlapping=True):
     for kernel in kernels:
         assert kernel.shared_bytes + RESERVED_BYTES <= CARDS[capability].shared_bytes
         assert not misencoded_copies(kernel)
         # The largest gathering tile parks a value while its warps take up their roles, which is before any loop.
         assert not spilled_bytes(kernel) or not re.search("LDL|STL", sass(kernel).partition("ATOMG")[2] or "STL")
-        if kernel.compiled.name in ("many_rows", "tiled_fp8"):
+        if kernel.compiled.name in ("many_rows", "tiled_fp8") and overlapping:
             assert_overlapping_wgmmas(sass(kernel))
 
 
@@ -57,7 +57,8 @@ def compile_layer(capability, bits, tokens):
     with compile_only(capability) as kernels:
         arguments = x, blank_experts(bits, 1536, 2048), blank_experts(bits, 2048, 768), ids, torch.empty(tokens, 8)
         Layer(*arguments, "silu", "auto")(*arguments)
-    assert_sound(kernels, capability)
+    # Two tiles of 64 tokens on a processor leave too few registers for that, and still beat one tile of 128.
+    assert_sound(kernels, capability, overlapping=(bits, tokens) != (4, 1024))
     return [kernel.compiled.name for kernel in kernels]
 
 
