@@ -37,7 +37,7 @@ def test_every_example_in_the_attention_manual():
 
 
 def test_training_in_fp8_follows_bf16(device, tmp_path):
-    sizes = ["--steps", "20", "--width", "128", "--layers", "1", "--batch", "8", "--context", "32"]
+    sizes = ["--steps", "40", "--width", "128", "--layers", "1", "--batch", "8", "--context", "32"]
     main = runpy.run_path(str(ROOT / "examples" / "train_moe.py"))["main"]
     main([*sizes, "--device", device, "--output", str(tmp_path / "losses.json")])
     fp8, bf16 = json.loads((tmp_path / "losses.json").read_text()).values()
