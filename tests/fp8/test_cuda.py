@@ -6,9 +6,7 @@ from fp8_oracle import E4M3, E5M2, E8M0, TILES, assert_grouped, assert_matmul, c
 from linear_oracle import assert_product, randn
 
 import narrowgauge as ng
-from narrowgauge.gemm import dispatch as linear_dispatch
-from narrowgauge.gemm.fp8 import dispatch
-from narrowgauge.runtime import binding, card
+from narrowgauge.runtime import binding
 
 pytestmark = pytest.mark.cuda
 
@@ -120,18 +118,6 @@ def test_new_row_counts_and_splits_compile_nothing():
     for rows in (*range(1, 301), 7001):
         run(rows)
     assert binding._compile.cache_info().misses == compiled
-
-
-@pytest.fixture
-def as_ampere(monkeypatch):
-    """The code of an sm_80, on whichever card this is."""
-    real, plans = card.card(0), (dispatch._matmul_plans, dispatch._grouped_plans, linear_dispatch._plans)
-    monkeypatch.setattr(card.Card, "hopper", False)
-    monkeypatch.setattr(card.Card, "overlaps_launches", False)
-    monkeypatch.setattr(card.Card, "converts_fp8", False)
-    monkeypatch.setattr(card, "card", lambda index: real._replace(shared_bytes=102400))
-    for made in plans:
-        monkeypatch.setattr(made, "_made", {})
 
 
 @pytest.mark.parametrize("codes", [E4M3, E5M2])

@@ -7,8 +7,7 @@ from linear_oracle import randn
 from moe_oracle import assert_moe, random_layer, random_routing
 
 import narrowgauge as ng
-from narrowgauge.moe import api
-from narrowgauge.runtime import binding, card, launch
+from narrowgauge.runtime import binding, launch
 
 pytestmark = pytest.mark.cuda
 
@@ -110,12 +109,7 @@ def test_new_token_counts_compile_nothing(kind):
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
-def test_the_path_of_cards_without_wgmma(monkeypatch, kind):
-    real = card.card(0)
-    for name in ("hopper", "overlaps_launches", "converts_fp8"):
-        monkeypatch.setattr(card.Card, name, False)
-    monkeypatch.setattr(card, "card", lambda index: real._replace(shared_bytes=102400))
-    monkeypatch.setattr(api._plans, "_made", {})
+def test_the_path_of_cards_without_wgmma(as_ampere, kind):
     weights, dense = random_layer(kind, 12, 640, 384, "cuda")
     x, routing = randn(300, 640, device="cuda"), random_routing(300, 3, 12, "cuda")
     assert_moe(ng.moe(x, *weights, *routing), x, dense, *routing)

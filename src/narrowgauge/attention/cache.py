@@ -5,11 +5,12 @@ from functools import cached_property
 
 import torch
 
+from ..runtime.checks import expect_tensor
 from ..runtime.plans import Plans, kinds
 from ..runtime.sizes import ceil_div
 from ..runtime.tracing import needs_dispatcher
 from . import aliasing, dispatch, ops, plain
-from .checks import INDICES, check_append, check_storage, expect, expect_tensor, pair, refuse_gradients
+from .checks import INDICES, check_append, check_storage, expect, pair, refuse_gradients
 from .operands import LARGEST_CODE, Appended, Optional, Storage
 from .rope import Rope, unpack
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ..formats.int_format import FLOATS
+from ..runtime.checks import expect_tensor
 from .operands import LARGEST_CODE, Appended, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype
 
 INDICES = (torch.int32, torch.int64)
@@ -22,11 +23,6 @@ def _fits(tensor: torch.Tensor, shape: Shape) -> bool:
     return tensor.ndim == len(shape) and all(
         isinstance(b, str) or a == b for a, b in zip(tensor.shape, shape, strict=True)
     )
-
-
-def expect_tensor(name: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
 
 
 def expect(

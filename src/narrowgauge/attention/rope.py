@@ -2,9 +2,10 @@
 
 import torch
 
+from ..runtime.checks import expect_tensor
 from ..runtime.tracing import needs_dispatcher
 from . import dispatch, ops
-from .checks import check_rotate, check_tables, expect_tensor, refuse_gradients
+from .checks import check_rotate, check_tables, refuse_gradients
 from .operands import Optional, Rotation
 
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..runtime.checks import expect_tensor
 from ..runtime.fence import fence
 from ..runtime.plans import kinds
 from . import fp8_format
@@ -25,8 +26,7 @@ class FP8Tensor:
 
     def __init__(self, data: torch.Tensor, scales: torch.Tensor, block: Sequence[int | None] | None) -> None:
         for name, value in (("data", data), ("scales", scales)):
-            if not isinstance(value, torch.Tensor):
-                raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+            expect_tensor(name, value)
         if data.dtype not in LARGEST:
             raise ValueError(f"data has dtype {data.dtype}; it must be torch.float8_e4m3fn or torch.float8_e5m2")
         fp8_format.check_shape("data", data.shape)

@@ -32,7 +32,8 @@ class IntWeight:
         self.form = form
         self.columns = columns  # the input column behind each stored one, where they differ
         codes, scales, zeros = packed
-        self.kind = (*form, codes.ndim, codes.device, scales.dtype, zeros is None, columns is None)  # all but values
+        # All but the values.
+        self.kind = (*form, *codes.shape[:-2], codes.device, scales.dtype, zeros is None, columns is None)
 
     @classmethod
     def _pack(cls, plain: Planes, form: IntFormat, columns: torch.Tensor | None) -> IntWeight:

@@ -4,7 +4,7 @@ import torch
 
 from ..runtime.tracing import needs_dispatcher
 from . import dispatch, ops
-from .checks import Weight, check_kinds, check_linear
+from .checks import Weight, check_kinds, check_linear, check_out
 from .epilogue import Epilogue
 
 
@@ -47,7 +47,6 @@ def linear(
         return dispatch.run(x, w, bias, residual, out, (activation, gated, combine, post), inputs, x.dtype)
     epilogue = Epilogue(activation, gated, combine, post)
     check_linear(x, w, bias, residual, out, epilogue)
-    if differentiable and out is not None:
-        raise ValueError("out is given while an argument requires a gradient; leave it out, or use torch.no_grad()")
+    check_out(out, differentiable)
     result = ops.linear(x, w, bias, residual, epilogue, inputs, differentiable)
     return result if out is None else out.copy_(result)

@@ -1,4 +1,4 @@
-"""The argument checks of `linear`, which its PyTorch form shares."""
+"""The argument checks of `linear`, which its PyTorch form and `moe` share."""
 
 import torch
 
@@ -29,6 +29,16 @@ def check_kinds(x: object, weight: object, bias: object, residual: object, out: 
         raise ValueError(f"inputs is {inputs!r}; it must be 'auto', '16bit' or 'fp8'")
     elif torch.is_grad_enabled() and (weight.data.requires_grad or weight.scales.requires_grad):
         raise ValueError("w requires a gradient, which linear has only for x, bias and residual; detach it")
+
+
+def check_kernel_dtype(x: torch.Tensor) -> None:
+    if x.is_cuda and x.dtype == torch.float32:
+        raise ValueError("x has dtype torch.float32; on a GPU it must be torch.float16 or torch.bfloat16")
+
+
+def check_out(out: torch.Tensor | None, differentiable: bool) -> None:
+    if differentiable and out is not None:
+        raise ValueError("out is given while an argument requires a gradient; leave it out, or use torch.no_grad()")
 
 
 def check_linear(

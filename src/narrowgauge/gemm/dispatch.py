@@ -7,7 +7,7 @@ import torch
 from ..formats.fp8_tensor import FP8Tensor
 from ..runtime.plans import Plan, Plans, kinds
 from . import cpu
-from .checks import Weight, check_linear
+from .checks import Weight, check_kernel_dtype, check_linear
 from .epilogue import Epilogue
 from .fp8 import linear as fp8
 from .plain import wide_product
@@ -27,8 +27,7 @@ def _plan(
 ) -> Plan:
     epilogue = Epilogue(*options)
     check_linear(x, weight, bias, residual, out, epilogue)
-    if x.is_cuda and x.dtype == torch.float32:
-        raise ValueError("x has dtype torch.float32; on a GPU it must be torch.float16 or torch.bfloat16")
+    check_kernel_dtype(x)
     if isinstance(weight, FP8Tensor):
         return fp8.plan(x, weight, bias, residual, out, epilogue, fp8.quantizes(x, inputs), dtype)
     if not x.is_cuda:

@@ -16,7 +16,8 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
 # From the gradient for an activation's result, and its input, to the gradient for that input.
-SLOPES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+SLOPES: dict[str | None, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    None: lambda upstream, z: upstream,
     "identity": lambda upstream, z: upstream,
     "relu": lambda upstream, z: torch.ops.aten.threshold_backward(upstream, z, 0),
     "silu": torch.ops.aten.silu_backward,

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from ..gemm.checks import Weight
+from ..gemm.checks import Weight, check_kernel_dtype, check_out
 from ..gemm.ops import flatten_weight, unflatten_weight
 from ..runtime.plans import Plan, Plans, kinds
 from ..runtime.tracing import needs_dispatcher
 from . import checks, gradient, reference
-from .routing import as_matrix
+from .reference import as_matrix
 
 Optional = torch.Tensor | None
 
@@ -21,12 +21,11 @@ def _plan(
     down: Weight,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    activation: str,
+    activation: str | None,
     inputs: str,
 ) -> Plan:
     checks.check_moe(x, gate_up, down, ids, weights, activation, inputs, None)
-    if x.is_cuda and x.dtype == torch.float32:
-        raise ValueError("x has dtype torch.float32; on a GPU it must be torch.float16 or torch.bfloat16")
+    check_kernel_dtype(x)
     if x.is_meta or not x.numel():
         return lambda x, *_: x.new_empty(x.shape)
     if not x.is_cuda:
@@ -49,10 +48,10 @@ def _run(
     down: Weight,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    activation: str,
+    activation: str | None,
     inputs: str,
 ) -> torch.Tensor:
-    key = kinds((x, ids, weights)), gate_up.kind, gate_up.shape[0], down.kind, down.shape[0], activation, inputs
+    key = kinds((x, ids, weights)), gate_up.kind, down.kind, activation, inputs
     return _plans.find(key, x, gate_up, down, ids, weights, activation, inputs)(x, gate_up, down, ids, weights)
 
 
@@ -65,7 +64,7 @@ def _moe(
     x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, planes: list[Optional], first: list[int],
     second: list[int], activation: str | None, inputs: str,
 ) -> torch.Tensor:  # fmt: skip
-    return _run(x, *_weights(planes, first, second), ids, weights, activation or "identity", inputs)
+    return _run(x, *_weights(planes, first, second), ids, weights, activation, inputs)
 
 
 @_moe.register_fake
@@ -78,7 +77,7 @@ def _gradients(
     upstream: torch.Tensor, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, planes: list[Optional],
     first: list[int], second: list[int], activation: str | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
-    return gradient.gradients(upstream, x, *_weights(planes, first, second), ids, weights, activation or "identity")
+    return gradient.gradients(upstream, x, *_weights(planes, first, second), ids, weights, activation)
 
 
 @_gradients.register_fake
@@ -104,7 +103,7 @@ _moe.register_autograd(_backward, setup_context=_save)
 
 def moe(
     x: torch.Tensor, gate_up: Weight, down: Weight, expert_ids: torch.Tensor, expert_weights: torch.Tensor, *,
-    activation: str = "silu", inputs: str = "auto", out: Optional = None,
+    activation: str | None = "silu", inputs: str = "auto", out: Optional = None,
 ) -> torch.Tensor:  # fmt: skip
     """Each token's weighted sum, over its experts, of (activation(x @ gate.T) * (x @ up.T)) @ down.T.
 
@@ -122,13 +121,15 @@ def moe(
     checks.check_weights(gate_up, down)
     checks.check_tensors(x=x, expert_ids=expert_ids, expert_weights=expert_weights)
     differentiable = torch.is_grad_enabled() and (x.requires_grad or expert_weights.requires_grad)
-    if out is None and not differentiable and not needs_dispatcher(x, expert_ids, expert_weights):
-        return _run(x, gate_up, down, expert_ids, expert_weights, activation, inputs)
-    checks.check_moe(x, gate_up, down, expert_ids, expert_weights, activation, inputs, out)
-    if differentiable and out is not None:
-        raise ValueError("out is given while an argument requires a gradient; leave it out, or use torch.no_grad()")
-    *first, first_form = flatten_weight(gate_up)
-    *second, second_form = flatten_weight(down)
-    matrices = as_matrix(x), as_matrix(expert_ids), as_matrix(expert_weights)
-    result = _moe(*matrices, first + second, first_form, second_form, activation, inputs).view(x.shape)
+    direct = not differentiable and not needs_dispatcher(x, expert_ids, expert_weights)
+    if out is not None or not direct:  # a plan checks the rest, once
+        checks.check_moe(x, gate_up, down, expert_ids, expert_weights, activation, inputs, out)
+        check_out(out, differentiable)
+    if direct:
+        result = _run(x, gate_up, down, expert_ids, expert_weights, activation, inputs)
+    else:
+        *first, first_form = flatten_weight(gate_up)
+        *second, second_form = flatten_weight(down)
+        matrices = as_matrix(x), as_matrix(expert_ids), as_matrix(expert_weights)
+        result = _moe(*matrices, first + second, first_form, second_form, activation, inputs).view(x.shape)
     return result if out is None else out.copy_(result)

@@ -13,6 +13,7 @@ from ..formats.routed import Routed
 from ..formats.splits import MOST_GROUPS
 from ..gemm.checks import Weight
 from ..gemm.epilogue import ACTIVATIONS
+from ..runtime.checks import expect_tensor
 
 
 class Routing(NamedTuple):
@@ -30,8 +31,7 @@ class Routing(NamedTuple):
 
 def check_tensors(**tensors: object) -> None:
     for name, value in tensors.items():
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+        expect_tensor(name, value)
 
 
 def _check(
@@ -81,8 +81,8 @@ def check_weights(gate_up: object, down: object) -> None:
 
 
 def check_moe(
-    x: torch.Tensor, gate_up: Weight, down: Weight, ids: torch.Tensor, weights: torch.Tensor, activation: str,
-    inputs: str, out: torch.Tensor | None,
+    x: torch.Tensor, gate_up: Weight, down: Weight, ids: torch.Tensor, weights: torch.Tensor,
+    activation: str | None, inputs: str, out: torch.Tensor | None,
 ) -> None:  # fmt: skip
     check_tensors(x=x, expert_ids=ids, expert_weights=weights)
     shape = tuple(down.shape)

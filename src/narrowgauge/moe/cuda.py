@@ -47,8 +47,8 @@ class Layer(cards.OnDevice):
     """For matrices."""
 
     def __init__(
-        self, x: torch.Tensor, gate_up: Weight, down: Weight, ids: torch.Tensor, weights: torch.Tensor, activation: str,
-        inputs: str,
+        self, x: torch.Tensor, gate_up: Weight, down: Weight, ids: torch.Tensor, weights: torch.Tensor,
+        activation: str | None, inputs: str,
     ) -> None:  # fmt: skip
         self._device, (tokens, top_k), experts = x.device.index, ids.shape, down.shape[0]
         slots, self._copies = tokens * top_k, not x.is_contiguous() or x.data_ptr() % 16 != 0

@@ -30,7 +30,7 @@ def _dense(weight: Weight) -> torch.Tensor:
 
 def gradients(
     upstream: torch.Tensor, x: torch.Tensor, gate_up: Weight, down: Weight, ids: torch.Tensor, weights: torch.Tensor,
-    activation: str,
+    activation: str | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
     """For x and for the routing weights."""
     rows, (splits, slots, places) = routing.permute(x, ids, down.shape[0])

@@ -1,5 +1,7 @@
 """The PyTorch forms of `permute`, `combine` and `moe`."""
 
+from math import prod
+
 import torch
 
 from ..formats.splits import spans
@@ -11,6 +13,10 @@ from . import checks
 from .checks import Routing
 
 Optional = torch.Tensor | None
+
+
+def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def sort(ids: torch.Tensor, experts: int) -> torch.Tensor:
@@ -41,7 +47,7 @@ def permute(x: torch.Tensor, expert_ids: torch.Tensor, experts: int) -> tuple[to
     """`narrowgauge.permute` on any device."""
     experts = checks.check_permute(x, expert_ids, experts)
     routing = Routing.of(sort(expert_ids, experts), expert_ids, experts)
-    return spread(x.reshape(x.shape[:-1].numel(), x.shape[-1]), routing.slots, None, None)[0], routing
+    return spread(as_matrix(x), routing.slots, None, None)[0], routing
 
 
 def combine(y: torch.Tensor, routing: Routing, expert_weights: Optional = None) -> torch.Tensor:
@@ -52,7 +58,7 @@ def combine(y: torch.Tensor, routing: Routing, expert_weights: Optional = None) 
 
 def moe(
     x: torch.Tensor, gate_up: Weight, down: Weight, expert_ids: torch.Tensor, expert_weights: torch.Tensor, *,
-    activation: str = "silu", inputs: str = "auto", out: Optional = None,
+    activation: str | None = "silu", inputs: str = "auto", out: Optional = None,
 ) -> torch.Tensor:  # fmt: skip
     """`narrowgauge.moe` on the dense fp32 experts, on any device. It waits for the ids. "auto" leaves inputs alone."""
     checks.check_weights(gate_up, down)

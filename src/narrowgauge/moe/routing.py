@@ -1,6 +1,5 @@
 """`permute` and `combine`. Each one's gradient is the other's kernel, so both are deterministic."""
 
-from math import prod
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from ..formats.routed import Routed
 from ..runtime.plans import Plans, kinds
 from . import checks, reference
 from .checks import Routing
+from .reference import as_matrix
 
 Optional = torch.Tensor | None
 
@@ -91,10 +91,6 @@ def _sum_backward(ctx: Any, upstream: torch.Tensor) -> tuple[Optional, ...]:
 
 spread.register_autograd(_spread_backward, setup_context=_save_for_spread)
 weighted_sum.register_autograd(_sum_backward, setup_context=_save_for_sum)
-
-
-def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def permute(x: torch.Tensor, expert_ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, Routing]:

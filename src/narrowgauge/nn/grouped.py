@@ -10,6 +10,7 @@ from ..formats import splits as counting
 from ..formats.int_format import FLOATS
 from ..formats.splits import MOST_GROUPS, Splits
 from ..quantize.split.api import split_quantize
+from ..runtime.checks import expect_tensor
 from .grouped_ops import TILES, GroupedProduct
 from .linear import autocast
 
@@ -57,8 +58,7 @@ class GroupedLinear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor, splits: Splits) -> torch.Tensor:
         """x is `[rows, in]`, sorted by expert. `splits` counts each expert's rows, in a list or on the device."""
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"x is a {type(x).__name__}; it must be a tensor")
+        expect_tensor("x", x)
         x, weight, fp8 = autocast(x), self.weight, _checked(self.precision) == "fp8"
         self._check(x)
         counts, listed = (splits, None) if isinstance(splits, torch.Tensor) else (None, splits)

@@ -58,11 +58,11 @@ class Side(NamedTuple):
 class Rows(NamedTuple):
     """How the groups divide the product."""
 
-    counts: Optional = None
-    packed: bool = False
-    routed: Routed | None = None
-    depth: int | None = None  # the sum of the counts, at most, if they run along K
-    makes_room: bool = False  # for the next kernel, which then runs beside this one
+    counts: Optional
+    packed: bool
+    routed: Routed | None
+    depth: int | None  # the sum of the counts, at most, if they run along K
+    makes_room: bool  # for the next kernel, which then runs beside this one
 
 
 class Sink(NamedTuple):

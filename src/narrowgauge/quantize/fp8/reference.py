@@ -9,6 +9,7 @@ from ...formats import fp8_format
 from ...formats.fp8_format import LARGEST, Block
 from ...formats.fp8_tensor import FP8Tensor
 from ...formats.int_format import FLOATS
+from ...runtime.checks import expect_tensor
 
 SMALLEST_SCALE = 2.0**-126
 NAN_CODE = 0x7F  # in both formats
@@ -22,8 +23,7 @@ def check_options(dtype: torch.dtype, power_of_two: bool) -> None:
 
 
 def check(x: torch.Tensor, block: Sequence[int | None] | None, dtype: torch.dtype, power_of_two: bool) -> Block:
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"x is a {type(x).__name__}; it must be a tensor")
+    expect_tensor("x", x)
     if x.dtype not in FLOATS:
         raise ValueError(f"x has dtype {x.dtype}; it must be {' or '.join(map(str, FLOATS))}")
     fp8_format.check_shape("x", x.shape)

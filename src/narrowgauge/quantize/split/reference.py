@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...formats import fp8_format  # fmt: skip
+from ...formats import fp8_format
 from ...formats import splits as counting
 from ...formats.fp8_format import BLOCK
 from ...formats.split_tensor import Layout, SplitTensor
