@@ -28,6 +28,32 @@ def tiny_llama(dtype=torch.bfloat16, **settings):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 12},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma2": {"sliding_window": 12, "query_pre_attn_scalar": 48, "attn_logit_softcapping": 2.0},
+    "gemma3_text": {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def tiny_model(family, dtype=torch.bfloat16, **settings):
+    """Norms and biases are random too, and weights are large enough for attention to depend on them."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    rest = {"eos_token_id": None, "pad_token_id": 0, "initializer_range": 0.08, "tie_word_embeddings": False}
+    config = transformers.AutoConfig.for_model(family, **sizes | heads | rest | FAMILIES[family] | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
 def tiny_tokenizer(chat_template=None):
     """Token i is the word w<i>."""
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
