@@ -106,14 +106,6 @@ def test_layers_with_hooks_are_left_with_a_warning():
     assert set(quantized_layers(model)) == {"1"}
 
 
-def test_stacked_experts_are_left_with_a_warning():
-    config = transformers.MixtralConfig(
-        vocab_size=VOCABULARY, hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_key_value_heads=32
-    )
-    with pytest.warns(UserWarning, match="experts unquantised"):
-        ng.quantize_model(transformers.MixtralForCausalLM(config))
-
-
 def test_bad_input_changes_nothing():
     model = Sequential(Linear(8, 8), Linear(8, 8))
     model[1].weight.data[3, 3] = torch.nan

@@ -44,6 +44,10 @@ def scales_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     return *shape[:-2], *counts
 
 
+def fills_blocks(shape: Sequence[int]) -> bool:
+    return shape[-2] % BLOCK == shape[-1] % BLOCK == 0
+
+
 def float_scales(scales: torch.Tensor) -> torch.Tensor:
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 

@@ -174,6 +174,10 @@ class IntWeight:
     def _unpack(self) -> Planes:
         return _layout(self.device).unpack(self.packed, self.form)
 
+    def has_order_of(self, other: IntWeight) -> bool:
+        ours, theirs = self.columns, other.columns
+        return ours is theirs if ours is None or theirs is None else torch.equal(ours, theirs)
+
     def in_input_order(self, stored: torch.Tensor) -> torch.Tensor:
         if self.columns is None:
             return stored.contiguous()
@@ -193,8 +197,7 @@ def _check_joinable(first: IntWeight, other: IntWeight) -> None:
     for (name, ours), theirs in zip(traits(first).items(), traits(other).values(), strict=True):
         if ours != theirs:
             raise ValueError(f"weights differ in {name} ({ours} and {theirs}); they must agree to be joined")
-    ours, theirs = first.columns, other.columns
-    if not (ours is theirs if ours is None or theirs is None else torch.equal(ours, theirs)):
+    if not first.has_order_of(other):
         raise ValueError("weights differ in group_index; they must agree to be joined")
 
 

@@ -13,6 +13,7 @@ import torch
 from ..formats.int_format import FLOATS
 from ..nn.config import Weights, check_weights
 from .quantize import refuse_foreign_quantization, replace_layers
+from .rewire import rewire
 from .selection import HEAD, check_skip
 
 
@@ -80,7 +81,7 @@ def load(
     if weights is not None:
         progress = partial(transformers.utils.logging.tqdm, desc="Quantising", unit="layer")
         replace_layers(model, weights, skip, device, progress)
-    return model.to(device)
+    return rewire(model.to(device))
 
 
 def load_config(name_or_folder: str | os.PathLike[str]) -> Any:

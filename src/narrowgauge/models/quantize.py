@@ -9,7 +9,9 @@ import torch
 from ..nn import QuantizedLinear
 from ..nn.config import Weights, check_weights, config_for
 from ..quantize.weights import check_weight
-from .selection import HEAD, check_skip, is_conv1d, select_layers
+from .experts import QuantizedExperts, choose_implementation, dense_matrices, plain_activation
+from .rewire import rewire
+from .selection import HEAD, check_skip, is_conv1d, is_linear, select_layers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -25,7 +27,7 @@ def quantize_model(model: Model, *, weights: Weights = "int4", skip: str | Itera
     check_weights(weights)
     refuse_foreign_quantization(getattr(model, "config", None))
     replace_layers(model, weights, check_skip(skip))
-    return model
+    return rewire(model)
 
 
 def refuse_foreign_quantization(config: Any) -> None:
@@ -49,21 +51,34 @@ def replace_layers(
         raise ValueError("model is a single layer; it must contain layers (see QuantizedLinear.from_linear)")
     for layers in tied:
         name = layers[0][0]
-        check_weight(_dense_weight(model.get_submodule(name)), f"{name}.weight")
+        for key, dense in _dense_weights(model.get_submodule(name)).items():
+            check_weight(dense, f"{name}.{key}")
     _guard_transformers(model, {f"{name}.weight" for layers in tied for names in layers for name in names})
     # Only names are held, so that each dense weight is freed as soon as it is replaced.
     for layers in progress(tied):
-        dense = _dense_weight(model.get_submodule(layers[0][0])).to(device)
-        weight = config_for(weights, dense.shape).quantize(dense)
-        for names in layers:
-            old: Any = model.get_submodule(names[0])
-            new = QuantizedLinear(weight, old.bias).train(old.training)
-            for name in names:
-                model.set_submodule(name, new)
+        _replace(model, layers, lambda dense: config_for(weights, dense.shape).quantize(dense.to(device)))
+    choose_implementation(model)
 
 
-def _dense_weight(layer: Any) -> torch.Tensor:
-    return layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()
+def _replace(model: torch.nn.Module, layers: list[list[str]], quantize: Callable[[torch.Tensor], Any]) -> None:
+    weight = None
+    for names in layers:
+        old: Any = model.get_submodule(names[0])
+        new: torch.nn.Module
+        if is_linear(old):
+            weight = weight or quantize(_dense_weights(old)["weight"])
+            new = QuantizedLinear(weight, old.bias)
+        else:
+            matrices = (map(quantize, three) for three in dense_matrices(old.gate_up_proj, old.down_proj))
+            new = QuantizedExperts.from_matrices(matrices, plain_activation(old))
+        for name in names:
+            model.set_submodule(name, new.train(old.training))
+
+
+def _dense_weights(layer: Any) -> dict[str, torch.Tensor]:
+    if not is_linear(layer):
+        return dict(layer.named_parameters())
+    return {"weight": layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()}
 
 
 def _group_by_weight(model: torch.nn.Module, layers: list[list[str]]) -> list[list[list[str]]]:
@@ -71,7 +86,7 @@ def _group_by_weight(model: torch.nn.Module, layers: list[list[str]]) -> list[li
     groups = defaultdict(list)
     for names in layers:
         layer = model.get_submodule(names[0])
-        groups[id(layer.weight), is_conv1d(layer)].append(names)
+        groups[id(layer.weight if is_linear(layer) else layer), is_conv1d(layer)].append(names)
     return list(groups.values())
 
 

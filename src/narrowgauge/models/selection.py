@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from ..nn import QuantizedLinear
+from .experts import plain_activation
 
 HEAD = "lm_head"
 
@@ -31,19 +32,40 @@ def select_layers(model: torch.nn.Module, skip: list[str]) -> list[list[str]]:
     skipped = _skipped(model, names, skip)
     selected, left = [], defaultdict(list)
     for module, aliases in names.items():
-        if module in skipped or isinstance(module, QuantizedLinear) or _is_adapter(aliases[0]):
+        if module in skipped or not is_dense_layer(model, aliases[0]):
             continue
-        if isinstance(module, torch.nn.Linear) or is_conv1d(module):
-            if obstacle := _obstacle(module):
-                left[obstacle].append(aliases[0])
-            else:
-                selected.append(aliases)
-        elif aliases[0].endswith("experts") and list(module.parameters(recurse=False)):
-            left["stacked experts are not supported"].append(aliases[0])
-    for obstacle, layers in left.items():
+        if reason := obstacle(module):
+            left[reason].append(aliases[0])
+        else:
+            selected.append(aliases)
+    for reason, layers in left.items():
         more = f" and {len(layers) - 1} more" if len(layers) > 1 else ""
-        warnings.warn(f"left {layers[0]}{more} unquantised: {obstacle}", stacklevel=4)
+        warnings.warn(f"left {layers[0]}{more} unquantised: {reason}", stacklevel=4)
     return selected
+
+
+def is_dense_layer(model: torch.nn.Module, name: str) -> bool:
+    """A linear layer or stacked experts, other than an adapter or a router."""
+    module = model.get_submodule(name)
+    if isinstance(module, QuantizedLinear) or _is_adapter(name) or _is_router(model, name):
+        return False
+    return is_linear(module) or _is_stack(name, module)
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
+
+
+def _is_stack(name: str, module: torch.nn.Module) -> bool:
+    return name.endswith("experts") and bool(list(module.parameters(recurse=False)))
+
+
+def _is_router(model: torch.nn.Module, name: str) -> bool:
+    """A small error in a router changes which experts a token meets."""
+    parts = name.split(".")
+    blocks = (".".join(parts[:at]) for at, part in enumerate(parts) if part in ("gate", "router"))
+    siblings = (getattr(model.get_submodule(block), "experts", None) for block in blocks)
+    return any(hasattr(experts, "down_proj") for experts in siblings)
 
 
 def _skipped(model: torch.nn.Module, names: dict[torch.nn.Module, list[str]], skip: list[str]) -> set[torch.nn.Module]:
@@ -63,8 +85,11 @@ def _is_adapter(name: str) -> bool:
     return ".lora_" in f".{name}"
 
 
-def _obstacle(layer: torch.nn.Module) -> str | None:
-    if type(layer) is not torch.nn.Linear and not is_conv1d(layer):
+def obstacle(layer: torch.nn.Module) -> str | None:
+    if not is_linear(layer):
+        if plain_activation(layer) is None:
+            return "stacked experts are supported only if they are plainly gated, with no bias or transposition"
+    elif type(layer) is not torch.nn.Linear and not is_conv1d(layer):
         return f"{type(layer).__name__} is a subclass of Linear, so it or its parent may need a dense weight"
     hooks = (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks)
     if any(hooks) or "forward" in vars(layer):

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from ..formats.fp8_format import BLOCK, Block, check_block
+from ..formats.fp8_format import BLOCK, Block, check_block, fills_blocks
 from ..formats.fp8_tensor import FP8Tensor
 from ..formats.int_format import GROUP_SIZES
 from ..formats.int_weight import IntWeight
@@ -59,7 +59,13 @@ def config_for(weights: Weights, shape: torch.Size) -> IntConfig | FP8Config:
     if not isinstance(weights, str):
         return weights
     if weights == "fp8":  # other tools misread short blocks
-        return FP8Config(block=(1, None) if shape[0] % BLOCK or shape[1] % BLOCK else (BLOCK, BLOCK))
+        return FP8Config(block=(BLOCK, BLOCK) if fills_blocks(shape) else (1, None))
     if weights == "int8":
         return IntConfig(bits=8, group_size=None)
     return IntConfig(group_size=next((size for size in GROUP_SIZES if shape[1] % size == 0), min(GROUP_SIZES)))
+
+
+def config_of(weight: IntWeight | FP8Tensor) -> IntConfig | FP8Config:
+    if isinstance(weight, FP8Tensor):
+        return FP8Config(block=weight.block, dtype=weight.dtype)
+    return IntConfig(bits=weight.bits, group_size=weight.group_size, symmetric=weight.symmetric)

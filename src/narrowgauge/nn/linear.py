@@ -69,12 +69,7 @@ class QuantizedLinear(torch.nn.Linear):
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> QuantizedLinear:
-        """Follow `fn` to its device, and ignore its dtype."""
-        device = fn(torch.empty(1, dtype=torch.uint8, device=self.weight.device)).device
-        if self.weight.device.type == "meta" and device.type != "meta":  # only to_empty gets this far
-            self.weight = _unloaded(self.weight, device)
-        else:
-            self.weight = self.weight.to(device)
+        self.weight = moved(self.weight, fn)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -119,14 +114,22 @@ def autocast(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
+def moved(weight: Weight, fn: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
+    """Follow a module's `_apply` to its device, and ignore its dtype."""
+    device = fn(torch.empty(1, dtype=torch.uint8, device=weight.device)).device
+    if weight.device.type == "meta" and device.type != "meta":  # only to_empty gets this far
+        return _unloaded(weight, device)
+    return weight.to(device)
+
+
 def _unloaded(like: Weight, device: torch.device) -> Weight:
     """A weight of NaNs, so that a forgotten `load_state_dict` shows."""
     if isinstance(like, FP8Tensor):
         data = torch.full(like.shape, torch.nan, dtype=like.dtype, device=device)
         return FP8Tensor(data, torch.ones(like.scales.shape, device=device), like.block).prepare()
-    rows, width = like.shape
-    scales = torch.full((rows, count_groups(width, like.group_size)), torch.nan, dtype=like.dtype, device=device)
+    *rows, width = like.shape
+    scales = torch.full((*rows, count_groups(width, like.group_size)), torch.nan, dtype=like.dtype, device=device)
     zeros = None if like.symmetric else torch.zeros_like(scales, dtype=torch.uint8)
     return IntWeight.from_codes(
-        scales.new_ones(rows, width, dtype=torch.uint8), scales, zeros, like.bits, like.group_size
+        scales.new_ones(like.shape, dtype=torch.uint8), scales, zeros, like.bits, like.group_size
     )
