@@ -66,13 +66,6 @@ def test_bad_arguments_are_refused_before_reading(tmp_path, options, message):
         ng.load(tmp_path, **options)
 
 
-@pytest.mark.parametrize("method", ["gptq", "compressed-tensors", "unheard-of"])
-def test_quantized_checkpoints_are_refused_by_name(folder, method):
-    edit_config(folder, quantization_config={"quant_method": method})
-    with pytest.raises(ValueError, match=f"already quantised with {method}"):
-        ng.load(folder)
-
-
 @pytest.mark.parametrize("replacement", [{}, {TENSOR: torch.ones(3, 3)}], ids=["missing", "misshapen"])
 def test_a_bad_tensor_is_named(folder, replacement):
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items() if name != TENSOR}

@@ -1,5 +1,4 @@
 import copy
-import pickle
 import weakref
 from functools import partial
 
@@ -141,14 +140,6 @@ def test_an_interrupted_call_frees_what_it_did_and_can_be_finished(monkeypatch):
     assert first() is None
     assert model(torch.ones(8)).isfinite().all()
     torch.testing.assert_close(ng.quantize_model(model).state_dict(), expected, rtol=0, atol=0)
-
-
-def test_save_pretrained_is_refused(tmp_path):
-    model = ng.quantize_model(tiny_llama())
-    for refusing in (model, model.model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        with pytest.raises(NotImplementedError, match="save_pretrained"):
-            refusing.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("weights", ["int4", "fp8"])

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import torch
 
 from ..models.load import is_out_of_memory
-from . import bench, doctor, generate
+from . import bench, doctor, generate, quantize
 
 # Each has `configure(parser)`, `run(args) -> int` and a one-line docstring, which is its help.
-COMMANDS = (generate, bench, doctor)
+COMMANDS = (generate, quantize, bench, doctor)
 
 # What a shell reports for a command that these signals ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141

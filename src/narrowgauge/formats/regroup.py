@@ -20,14 +20,19 @@ def _best_size(counts: torch.Tensor, form: IntFormat, bits_per_group: int) -> in
     return min((size for size in GROUP_SIZES if size <= form.group_size), key=stored_bits)
 
 
-def is_consecutive(group_index: torch.Tensor, size: int) -> bool:
-    return torch.equal(group_index, torch.arange(len(group_index), device=group_index.device) // size)
+def consecutive(width: int, size: int | None, device: torch.device) -> torch.Tensor:
+    """The `group_index` of a weight without act-order."""
+    return torch.arange(width, dtype=torch.int32, device=device) // (size or width)
+
+
+def is_consecutive(group_index: torch.Tensor, size: int | None) -> bool:
+    return bool((group_index == consecutive(len(group_index), size, group_index.device)).all())
 
 
 def regroup(plain: Planes, form: IntFormat, group_index: torch.Tensor) -> tuple[Planes, IntFormat, torch.Tensor | None]:
     """The regrouped weight, and the input column behind each stored column (None if they are the same)."""
     group_index = group_index.long().cpu()
-    if form.group_size and plain.scales.shape[-1] == form.groups and is_consecutive(group_index, form.group_size):
+    if plain.scales.shape[-1] == form.groups and is_consecutive(group_index, form.group_size):
         return plain, form, None
     groups, counts = group_index.unique(return_counts=True)
     size = _best_size(counts, form, 8 * plain.scales.element_size())

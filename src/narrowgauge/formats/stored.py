@@ -1,11 +1,21 @@
 """Fetch a checkpoint's tensors, refusing any that is missing or has the wrong form."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 WORDS = (torch.int32,)
 INDICES = (torch.int32, torch.int64)
+
+
+class IntScheme(NamedTuple):
+    """What a layer's tensors leave open. An `IntWeight` has these attributes too."""
+
+    shape: torch.Size
+    bits: int
+    group_size: int | None
+    symmetric: bool
 
 
 def fetch(

@@ -40,7 +40,7 @@ def select_layers(model: torch.nn.Module, skip: list[str]) -> list[list[str]]:
             selected.append(aliases)
     for reason, layers in left.items():
         more = f" and {len(layers) - 1} more" if len(layers) > 1 else ""
-        warnings.warn(f"left {layers[0]}{more} unquantised: {reason}", stacklevel=4)
+        warnings.warn(f"left {layers[0]}{more} unquantised: {reason}", stacklevel=3)
     return selected
 
 

@@ -1,0 +1,1 @@
+"""Quantised checkpoints: a reader for each format, and the writer. None of this needs transformers."""
