@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..models.finite import refuse_non_finite
 from ..models.load import blame, import_transformers, load, load_config
 from ..nn import QuantizedLinear
 from ..nn.config import PRESETS
@@ -104,15 +105,6 @@ def encode(tokenizer: Any, prompt: str) -> torch.Tensor:
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
 
 
-def refuse_non_finite(model: Any, inputs: Any, output: Any) -> None:
-    """Greedy decoding would print token 0 for each NaN."""
-    if not output.logits[:, -1].max().isfinite():
-        advice = (
-            "it may overflow float16: try --dtype bfloat16" if model.dtype == torch.float16 else "check its weights"
-        )
-        raise ValueError(f"the model's logits are not finite; {advice}")
-
-
 @contextmanager
 def blame_settings(name: str) -> Iterator[None]:
     """transformers checks few of a checkpoint's generation settings, and a wrong one fails wherever it is used."""
@@ -121,7 +113,9 @@ def blame_settings(name: str) -> Iterator[None]:
     except Exception as error:
         calls = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
         # The model or the streamer failed, or the GPU did, which is reported by whatever call comes next.
-        if calls & {"forward", "refuse_non_finite", "put", "end"} or isinstance(error, torch.AcceleratorError):
+        if calls & {"forward", "refuse_non_finite", "sample", "put", "end"} or isinstance(
+            error, torch.AcceleratorError
+        ):
             raise
         with blame(f"the generation settings of {name} cannot be used; check its generation_config.json"):
             raise

@@ -20,7 +20,10 @@ MAX_ROWS = 1 << 30
 
 
 class Plan(cards.OnDevice):
-    """Everything about a call that its operands' shapes, strides, dtypes and alignment decide."""
+    """Everything about a call that its operands' shapes, strides, dtypes and alignment decide.
+
+    With an `eps`, calls also give the gains of an RMSNorm that x passes first: see `folds_norm`.
+    """
 
     def __init__(
         self,
@@ -31,6 +34,7 @@ class Plan(cards.OnDevice):
         out: Optional,
         epilogue: Epilogue,
         dtype: torch.dtype,
+        eps: float | None = None,
     ) -> None:
         form, rows = weight.form, x.shape[:-1].numel()
         if rows > MAX_ROWS:
@@ -39,7 +43,7 @@ class Plan(cards.OnDevice):
         self._device, self._dtype, self._shape = x.device.index, dtype, (*x.shape[:-1], width)
         self._dense = torch.empty(self._shape, device="meta").stride()
         self._sizes = half_height(form.out_features), form.out_features
-        self._run = self._nothing
+        self._eps, self._run = eps, self._nothing
         if rows == 0:
             return
 
@@ -60,7 +64,7 @@ class Plan(cards.OnDevice):
         )
 
         source, product = launches.describe(weight, x.dtype, cards.card(x.device.index))
-        settings = config.choose(config.bucket(rows), product, source.card)
+        settings = config.choose(config.bucket(rows), product._replace(normed=eps is not None), source.card)
         if settings is None:
             self._run = partial(_through_cublas, epilogue=epilogue, dtype=dtype)
             return
@@ -86,8 +90,9 @@ class Plan(cards.OnDevice):
         return x.new_empty(self._shape, dtype=self._dtype) if out is None else out
 
     def _fused(
-        self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional
-    ) -> torch.Tensor:
+        self, x: torch.Tensor, weight: IntWeight, bias: Optional, residual: Optional, out: Optional,
+        gains: Optional = None,
+    ) -> torch.Tensor:  # fmt: skip
         if self._copy_x:
             x = stored_columns(x, weight)
         if bias is not None and self._copy_bias:
@@ -102,14 +107,20 @@ class Plan(cards.OnDevice):
             torch.autograd.graph.increment_version(out)
         codes, scales, zeros = weight.packed
         planes = codes.data_ptr(), scales.data_ptr(), 0 if zeros is None else zeros.data_ptr()
-        target = (
+        target: tuple[float, ...] = (
             result.data_ptr(), out_stride,
             0 if bias is None else bias.data_ptr(), bias_stride,
             0 if residual is None else residual.data_ptr(), residual_stride,
             planes[1], *self._sizes,
         )  # fmt: skip
+        if gains is not None:
+            target += gains.data_ptr(), self._eps or 0.0
         self._launch(cards.current_stream(self._device), x.data_ptr(), planes, target)
         return result if out is None or out is result else out.copy_(result)
+
+
+def folds_norm(x: torch.Tensor, weight: IntWeight) -> bool:
+    return x.dtype == torch.bfloat16 and len(x) <= config.NORMED_ROWS and weight.columns is None
 
 
 def _aligned(tensor: torch.Tensor, stride: int | None) -> bool:

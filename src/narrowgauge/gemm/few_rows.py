@@ -4,7 +4,7 @@ The weight is the A operand. A block owns a few strips and its warps split K, so
 streams its operands through a ring of its own in shared memory, which fills with weights before the previous kernel
 has ended. (Registers would need a fully unrolled loop: ptxas puts all loop-carried loads on one scoreboard.)
 
-A stage holds the words, the scales, the zeros and x, at the offsets that `settings.FewRows` gives.
+A stage holds the words, scales, zeros, x and a norm's gains, at the offsets that `settings.FewRows` gives.
 """
 
 from triton.experimental import gluon
@@ -16,6 +16,7 @@ from ..device.epilogue import fetch_operands, finish
 from ..device.overlap import admit_next_kernel, await_previous_kernel
 from ..device.ptx import shared_base
 from ..runtime.compat import barrier
+from .few_rows_norm import apply_gains, copy_gains, inverse_rms, no_squares, share_squares
 
 
 @gluon.jit
@@ -38,7 +39,7 @@ def stage_address(stage: gl.tensor, warp: gl.tensor, S: gl.constexpr) -> gl.tens
 def multiply_tile(
     inputs: gl.tuple, weight: gl.tuple, width: gl.tensor, corner: gl.tuple, admit_step: gl.tensor, target: Target,
     COPY_INPUTS: gl.constexpr, COPY_WEIGHTS: gl.constexpr, MULTIPLY: gl.constexpr, GAIN: gl.constexpr,
-    DECODER: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr,
+    DECODER: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr, norm: gl.tuple,
 ) -> None:  # fmt: skip
     """`corner` is the first token, the end of the tokens and the first strip. The three functions each do one step."""
     TOKENS: gl.constexpr = max(S.tokens, 8)
@@ -55,6 +56,8 @@ def multiply_tile(
         if S.overlap and step >= S.window:
             warp_memory.wait(S.window - 1)
         COPY_WEIGHTS(weight, step, step, DECODER, S)
+        if len(norm):
+            copy_gains(norm, width, step, stage_address(step, threads(32, S)[0], S), threads(32, S), S)
         warp_memory.commit()
     await_previous_kernel(S.overlap)
     if admit_step < 0:
@@ -68,15 +71,21 @@ def multiply_tile(
 
     sums = (gl.zeros([S.warps, 16, TOKENS], gl.float32, MMA),) * S.strips
     stage = 0
+    if len(norm):
+        squares = no_squares(S)
     for step in range(steps):
         warp_memory.wait(S.stages - 1)
         if step == admit_step:
             admit_next_kernel(S.overlap)
+        if len(norm):
+            squares = apply_gains(squares, stage, stage_address, S)
         sums = MULTIPLY(sums, inputs, weight, stage, DECODER, S)
         if step + S.stages < steps:
             warp_memory.converge()
             COPY_WEIGHTS(weight, step + S.stages, stage, DECODER, S)
             COPY_INPUTS(inputs, step + S.stages, stage, DECODER, S)
+            if len(norm):
+                copy_gains(norm, width, step + S.stages, stage_address(stage, threads(32, S)[0], S), threads(32, S), S)
         warp_memory.commit()
         stage = gl.where(stage == S.stages - 1, 0, stage + 1)
     warp_memory.wait(0)
@@ -86,7 +95,11 @@ def multiply_tile(
     for strip in gl.static_range(S.strips):
         share = sums[strip].reshape([S.warps, 2, 8, TOKENS]).permute(0, 3, 2, 1)
         shares += (gl.allocate_shared_memory(gl.float32, share.shape, PLAIN, share),)
+    if len(norm):
+        factor = inverse_rms(share_squares(squares, S), norm, width, TOTALS, OUT)
     for strip in gl.static_range(S.strips):
         lower, upper = gl.split(gl.sum(shares[strip].load(TOTALS), 0) * GAIN)
         totals = gl.convert_layout(lower, OUT, assert_trivial=True), gl.convert_layout(upper, OUT, assert_trivial=True)
+        if len(norm):
+            totals = totals[0] * factor, totals[1] * factor
         finish(totals, operands[strip], target, (token, token_end, (first + strip) * 8, 0), OUT, FINISH)

@@ -125,7 +125,7 @@ def _multiply(
 
 @gluon.jit
 def few_rows(
-    x: Matrix, words: Matrix, scales: Matrix, zeros: Matrix, admit_step: gl.tensor, target: Target,
+    x: Matrix, words: Matrix, scales: Matrix, zeros: Matrix, admit_step: gl.tensor, target: Target, norm: gl.tuple,
     DECODER: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     token_tiles = gl.cdiv(x.height, S.tokens)
@@ -134,7 +134,7 @@ def few_rows(
     admit_next_kernel(S.overlap and S.early)
     multiply_tile(
         (x, token, ()), (words, scales, zeros, first), x.width, corner, admit_step, target,
-        _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S,
+        _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S, norm,
     )  # fmt: skip
 
 
@@ -161,7 +161,7 @@ def few_rows_of_experts(
             (Matrix(x.start, x.stride, token_end, x.width), token, sources),
             (matrix_of(words, expert), matrix_of(scales, expert), matrix_of(zeros, expert), first),
             x.width, (token, token_end, first), admit_step, target_of_expert(target, expert, FINISH),
-            _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S,
+            _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S, (),
         )  # fmt: skip
     elif gl.program_id(0) == 0:  # or a launch without rows could end before the previous one
         await_previous_kernel(S.overlap)

@@ -24,8 +24,8 @@ from .many_rows import many_rows
 from .settings import FewRows, ManyRows, Product
 
 INT = Scalar()
-# The stream, the address of x, those of the weight's planes, and the values of `Target`.
-Launch = Callable[[int, int, tuple[int, int, int], tuple[int, ...]], None]
+# The stream, the address of x, those of the weight's planes, and the values of `Target` and of any norm.
+Launch = Callable[[int, int, tuple[int, int, int], tuple[Any, ...]], None]
 
 
 class Source(NamedTuple):
@@ -89,7 +89,8 @@ def _target_types(source: Source, sink: Sink) -> Target:
 
 @cache
 def few_rows_kernel(source: Source, sink: Sink, settings: FewRows) -> Kernel:
-    types = (_matrix(source.x, 8), *_plane_types(source), INT, _target_types(source, sink))
+    norm = (pointer(source.x), Scalar("fp32")) if settings.normed else ()
+    types = (_matrix(source.x, 8), *_plane_types(source), INT, _target_types(source, sink), norm)
     constants = (replace(source.decoder, small_scales=False), sink.finish, settings)
     rings = settings.shared_bytes
     return Kernel(

@@ -114,7 +114,7 @@ def _multiply_segment(
     """Only the first TOKENS of the tile. Gluon's shapes are powers of two, so other numbers take two products."""
     NARROW: gl.constexpr = TOKENS & TOKENS - 1 != 0
     ROWS: gl.constexpr = 16 * S.strips
-    FIRST: gl.constexpr = S.tokens // 2 if NARROW else S.tokens
+    FIRST: gl.constexpr = S.tokens // 2 if NARROW else TOKENS
     REST: gl.constexpr = TOKENS - FIRST
     A: gl.constexpr = gl.DotOperandLayout(0, _mma(S.strips, FIRST), 2)
     WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [S.strips, 1], [1, 0])

@@ -17,6 +17,7 @@ class Product(NamedTuple):
     group_size: int | None
     scale_bytes: int  # of a group's scale, or 0 per channel
     zero_points: bool
+    normed: bool = False  # whether RMSNorm is folded into the product
 
     @property
     def strips(self) -> int:
@@ -41,6 +42,7 @@ class FewRows:
     word_bytes: int  # these three are one strip's, in a run
     scale_bytes: int
     zero_bytes: int
+    normed: bool
     window: int = 2  # stages in flight while the ring first fills
     early: bool = False  # whether to admit the next kernel even before the previous one has ended
     run = 128  # columns that a warp takes in a step
@@ -51,7 +53,7 @@ class FewRows:
     ) -> "FewRows":
         groups = weight.groups(cls.run)
         sizes = 2 * cls.run * weight.bits, 16 * groups * weight.scale_bytes, 16 * groups * weight.zero_points
-        return cls(tokens, strips, warps, stages, residents, overlap, groups, *sizes)
+        return cls(tokens, strips, warps, stages, residents, overlap, groups, *sizes, weight.normed)
 
     @property
     def scales_offset(self) -> int:
@@ -67,9 +69,13 @@ class FewRows:
         return 128 * ceil_div(self.zeros_offset + self.strips * self.zero_bytes, 128)
 
     @property
+    def gains_offset(self) -> int:
+        return self.x_offset + self.tokens * 2 * self.run
+
+    @property
     def stage_bytes(self) -> int:
         """One warp's."""
-        return self.x_offset + self.tokens * 2 * self.run
+        return self.gains_offset + self.normed * 2 * self.run
 
     @property
     def shared_bytes(self) -> int:

@@ -44,11 +44,11 @@ def _step(
 
 
 class Layer(cards.OnDevice):
-    """For matrices."""
+    """For matrices. A `residual` is added to the result."""
 
     def __init__(
         self, x: torch.Tensor, gate_up: Weight, down: Weight, ids: torch.Tensor, weights: torch.Tensor,
-        activation: str | None, inputs: str,
+        activation: str | None, inputs: str, residual: torch.Tensor | None = None,
     ) -> None:  # fmt: skip
         self._device, (tokens, top_k), experts = x.device.index, ids.shape, down.shape[0]
         slots, self._copies = tokens * top_k, not x.is_contiguous() or x.data_ptr() % 16 != 0
@@ -64,12 +64,13 @@ class Layer(cards.OnDevice):
         y = torch.empty(slots, x.shape[1], dtype=x.dtype, device="meta")
         rows = torch.empty(ids.shape, dtype=routed.ids or torch.int32, device="meta")
         order = {"experts": experts} if unsorted else {"offset": routed.offset(2)}
-        self._combine = Combine(y, rows, weights, self._device, fresh=False, **order)
+        self._combine = Combine(y, rows, weights, self._device, fresh=False, residual=residual, **order)
 
     def _run(
-        self, x: torch.Tensor, gate_up: Weight, down: Weight, ids: torch.Tensor, weights: torch.Tensor
-    ) -> torch.Tensor:
+        self, x: torch.Tensor, gate_up: Weight, down: Weight, ids: torch.Tensor, weights: torch.Tensor,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:  # fmt: skip
         if self._copies:
             x = x.clone(memory_format=torch.contiguous_format)
         routing = self._sort(ids) if self._sort else ids.contiguous()
-        return self._combine(self._second(self._first(x, gate_up, routing), down, routing), routing, weights)
+        return self._combine(self._second(self._first(x, gate_up, routing), down, routing), routing, weights, residual)

@@ -68,11 +68,11 @@ def _pointers(matrix: View, rows: gl.tensor, columns: gl.tensor, S: gl.constexpr
 
 @gluon.jit
 def combine(
-    y: View, rows: View, limit: gl.tensor, weights: View, out: View, top_k: gl.tensor, width: gl.tensor,
+    y: View, rows: View, limit: gl.tensor, weights: View, residual: View, out: View, top_k: gl.tensor, width: gl.tensor,
     fresh: gl.tensor, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A token's weighted sum over its slots whose `rows` are below the `limit`. Rows and weights that are not `fresh`
-    are read early. If y is `unsorted`, its rows are the slots, and `rows` only says which count.
+    """A token's weighted sum over its slots whose `rows` are below the `limit`. All but y is read early, unless
+    it is `fresh`. If y is `unsorted`, its rows are the slots, and `rows` only says which count.
     """
     LAYOUT: gl.constexpr = gl.BlockedLayout([8, 8], [1, 32], [1, S.warps], [1, 0])
     admit_next_kernel(S.overlap)
@@ -82,6 +82,8 @@ def combine(
     total = gl.zeros_like(columns).to(gl.float32)
     if fresh != 0:
         await_previous_kernel(S.overlap)
+    if len(residual):
+        total = gl.load(_pointers(residual, token, columns, S), columns < width).to(gl.float32)
     for start in range(0, top_k, 8):
         choice = start + gl.arange(0, 8, gl.SliceLayout(1, LAYOUT))
         row = gl.load(cell(rows, (token, choice)), choice < top_k, -1)

@@ -49,9 +49,9 @@ class Combine(cards.OnDevice):
 
     def __init__(
         self, y: torch.Tensor, rows: torch.Tensor, weights: Optional, device: int, *, experts: int | None = None,
-        offset: int = 0, fresh: bool = True,
+        offset: int = 0, fresh: bool = True, residual: Optional = None,
     ) -> None:  # fmt: skip
-        (tokens, top_k), width, aligned = rows.shape, y.shape[1], _all_aligned(y)
+        (tokens, top_k), width, aligned = rows.shape, y.shape[1], _all_aligned(y, residual)
         self._device, self._result = device, ((tokens, width), (width, 1), y.dtype)
         settings = Settings(2, cards.card(device).overlaps_launches, aligned, experts is not None)
         arguments = (
@@ -59,17 +59,19 @@ class Combine(cards.OnDevice):
             view("rows", rows, offset=offset),
             integer(experts or len(y)),
             view("weights", weights),
+            view("residual", residual, aligned),
             view("out", torch.empty(tokens, width, dtype=y.dtype, device="meta"), aligned),
             integer(top_k),
             integer(width, 8 if aligned else 1),
             integer(int(fresh)),
         )
         blocks = tokens * ceil_div(width, 256 * settings.warps)
-        self._bound = Bound(kernels.combine, device, arguments, settings, blocks, ("y", "rows", "weights", "out"))
+        names = "y", "rows", "weights", "residual", "out"
+        self._bound = Bound(kernels.combine, device, arguments, settings, blocks, names)
 
-    def _run(self, y: torch.Tensor, rows: torch.Tensor, weights: Optional) -> torch.Tensor:
+    def _run(self, y: torch.Tensor, rows: torch.Tensor, weights: Optional, residual: Optional = None) -> torch.Tensor:
         out = cards.allocate(*self._result)
-        self._bound(cards.current_stream(self._device), (y, rows, weights, out))
+        self._bound(cards.current_stream(self._device), (y, rows, weights, residual, out))
         return out
 
 

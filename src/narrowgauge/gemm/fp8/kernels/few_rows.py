@@ -140,6 +140,7 @@ def few_rows_fp8(
         multiply_tile(
             inputs, weight, width, (token, token_end, first), admit_step,
             target_of_group(target, group, group_stride), _copy_inputs, _copy_weights, _multiply, 1.0, F, FINISH, S,
+            (),
         )  # fmt: skip
     elif gl.program_id(0) == 0:  # or a launch without rows could end before the previous one
         await_previous_kernel(S.overlap)

@@ -1,0 +1,89 @@
+"""Which calls of `generate` the fused pass can serve, and which of those our own loop can."""
+
+from typing import Any
+
+import torch
+import transformers as hf
+
+from ..decoder.sampler import Sampling
+from .cache import Cache
+from .describe import Obstacle
+
+CACHE = "cache" if "cache" in hf.generation.GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "streamer", "tokenizer"}
+UNDERSTOOD |= {"inputs_tensor", "assistant_model", "assistant_tokenizer"}
+# In the order in which they must come, each with what it sets.
+PROCESSORS: dict[type, Any] = {
+    hf.RepetitionPenaltyLogitsProcessor: lambda p, prompt: {"penalty": p.penalty},
+    hf.MinLengthLogitsProcessor: lambda p, prompt: {"fewest": p.min_length - prompt},
+    hf.MinNewTokensLengthLogitsProcessor: lambda p, prompt: {"fewest": p.min_new_tokens},
+    hf.TemperatureLogitsWarper: lambda p, prompt: {"temperature": p.temperature},
+    hf.TopKLogitsWarper: lambda p, prompt: {"top_k": p.top_k},
+    hf.TopPLogitsWarper: lambda p, prompt: {"top_p": p.top_p},
+}
+
+
+def check_inputs(input_ids: torch.Tensor, config: Any, arguments: dict[str, Any], reorders: bool) -> None:
+    """`reorders` is whether the loop does more to the cache than add to it."""
+    for name, value in arguments.items():
+        blank = value is None or value is False or (name == "token_type_ids" and not value.any())
+        if name not in UNDERSTOOD and not blank:
+            raise Obstacle(name)
+    cache, mask, positions = (arguments.get(name) for name in (CACHE, "attention_mask", "position_ids"))
+    if cache is None or not config.use_cache or not input_ids.numel():
+        raise Obstacle("use_cache=False or an empty prompt")
+    if not isinstance(cache, Cache):
+        if type(cache) is not hf.DynamicCache or cache.offloading:
+            raise Obstacle(f"a {type(cache).__name__}" if type(cache) is not hf.DynamicCache else "an offloaded cache")
+        if reorders and is_users(cache):
+            raise Obstacle("a DynamicCache that was passed in beside beams or drafts")
+    real = None if mask is None else mask.bool().cpu()
+    if real is not None and not real[:, -1].all():
+        raise Obstacle("padding on the right")
+    if positions is not None:
+        real = torch.ones(1, positions.shape[-1], dtype=torch.bool, device="cpu") if real is None else real
+        if positions.shape[-1] != real.shape[1] or (real & (positions.cpu() != real.cumsum(1) - 1)).any():
+            raise Obstacle("position_ids")
+
+
+def is_users(cache: Any) -> bool:
+    return bool(getattr(cache, "_is_user_defined", False))
+
+
+def read_sampling(
+    processors: Any, criteria: Any, config: Any, prompt: int, vocabulary: int
+) -> tuple[Sampling, list[int], int]:
+    """The sampling, the stop tokens and the padding token."""
+    for name in ("output_scores", "output_logits", "is_assistant"):
+        if getattr(config, name) and (config.return_dict_in_generate or name == "is_assistant"):
+            raise Obstacle(name)
+    stops = []
+    for criterion in criteria:
+        if type(criterion) is hf.EosTokenCriteria:
+            stops += criterion.eos_token_id.flatten().tolist()
+        elif type(criterion) is not hf.MaxLengthCriteria:
+            raise Obstacle(type(criterion).__name__)
+    sampling, later = Sampling(draws=bool(config.do_sample)), iter(PROCESSORS)
+    for processor in processors:
+        if type(processor) not in later or not _is_plain(processor, stops, prompt):
+            raise Obstacle(type(processor).__name__)
+        fields = PROCESSORS[type(processor)](processor, prompt)
+        sampling = sampling._replace(**fields | {"fewest": max(sampling.fewest, fields.get("fewest", 0))})
+    pad = 0 if not stops or config._pad_token_tensor is None else int(config._pad_token_tensor)
+    if not 0 <= pad < vocabulary:
+        raise Obstacle("a padding token outside the vocabulary")
+    if sampling.top_k is not None and sampling.top_k >= vocabulary:
+        sampling = sampling._replace(top_k=None)
+    return sampling, [token for token in stops if 0 <= token < vocabulary], pad
+
+
+def _is_plain(processor: Any, stops: list[int], prompt: int) -> bool:
+    """As `generate` makes it. A caller's own may have other settings."""
+    usual = {"filter_value": -torch.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
+    usual["prompt_length_to_skip"] = prompt
+    if any(
+        getattr(processor, name, value) is not value and getattr(processor, name) != value
+        for name, value in usual.items()
+    ):
+        return False
+    return not hasattr(processor, "eos_token_id") or processor.eos_token_id.flatten().tolist() == stops
