@@ -113,6 +113,16 @@ def test_a_quantised_router_becomes_dense(tmp_path):
     assert_holds_values(model, values)
 
 
+def test_embeddings_and_subclasses_of_linear_become_dense(tmp_path):
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    dense = transformers.FalconForCausalLM(transformers.FalconConfig(tie_word_embeddings=False, **sizes))
+    values = write(dense, tmp_path, FORMS["w4a16"], re.compile(r".*(embeddings|_4h)\.weight"))
+    with pytest.warns(UserWarning, match="dequantised .*FalconLinear"):
+        model = ng.load(tmp_path, device="cpu")
+    assert len(values) == 2
+    assert all(torch.equal(model.get_submodule(name).weight, matrix.float()) for name, matrix in values.items())
+
+
 def test_weights_keeps_what_is_already_as_asked(tmp_path):
     values = write(small("llama"), tmp_path, FORMS["gptq"])
     assert_holds_values(ng.load(tmp_path, weights="int4"), values)
@@ -207,6 +217,13 @@ def test_quantised_layers_that_the_model_lacks_are_only_reported(tmp_path):
     edit_config(tmp_path, num_hidden_layers=1)
     with pytest.warns(UserWarning, match=r"does not use .* model\.layers\.1\."):
         ng.load(tmp_path)
+
+
+def test_integers_beside_a_dense_weight_are_not_taken_for_codes(tmp_path):
+    small("llama").save_pretrained(tmp_path)
+    handmade.rewrite(tmp_path, handmade.read(tmp_path) | {f"{UP}.steps": torch.arange(3)})
+    with pytest.warns(UserWarning, match="does not use 1 .*steps"):
+        ng.load(tmp_path, weights="int8")
 
 
 def test_names_without_the_base_prefix(tmp_path):

@@ -110,6 +110,15 @@ def test_a_model_without_a_tokenizer_gets_a_warning(source, tmp_path, capsys):
     assert "has no tokenizer" in capsys.readouterr().err
 
 
+def test_a_vision_tower_is_left_by_default(tmp_path, capsys):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=tiny_model("gemma3_text").config, vision_config=vision)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "dense")
+    for options, warned in [((), False), (("--overwrite", "--skip", "lm_head"), True)]:
+        assert quantize(tmp_path / "dense", tmp_path / "out", *options) == 0
+        assert ("cannot open a quantised vision tower" in capsys.readouterr().err) == warned
+
+
 @pytest.mark.hub
 @torch.no_grad()
 def test_a_real_model_answers_under_transformers_and_under_us(tmp_path):

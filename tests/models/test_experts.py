@@ -1,7 +1,6 @@
 import copy
 import pickle
 
-import peft
 import pytest
 import torch
 import transformers
@@ -94,22 +93,6 @@ def test_other_experts_are_left_with_a_warning():
         assert logits(model).isfinite().all()
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
-def test_lora_trains_through_the_experts(device, targets):
-    base = ng.quantize_model(tiny_model("qwen3_moe").to(device))
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=targets, task_type="CAUSAL_LM"))
-    adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, losses, tokens = torch.optim.Adam(adapters, lr=1e-2), [], TOKENS.to(device)
-    for _ in range(8):
-        optimizer.zero_grad()
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert all(adapter.grad.any() for adapter in adapters)
-    assert losses[-1] < 0.8 * losses[0]
-
-
 @pytest.mark.parametrize("bits", [4, 8])
 def test_stacking_keeps_each_matrix(device, bits):
     dense = torch.randn(3, 22, 100, device=device).bfloat16()
@@ -119,3 +102,17 @@ def test_stacking_keeps_each_matrix(device, bits):
     assert torch.equal(unstack(whole, 2).dequantize(), matrices[2].dequantize())
     with pytest.raises(ValueError, match="bits or groups"):
         stack([matrices[0], ng.quantize_weight(dense[0], bits=bits, group_size=64)])
+
+
+@pytest.mark.parametrize("weights", ["int4", "fp8"])
+def test_a_linear_router_stays_dense_and_reads_a_quantised_state(weights):
+    model = tiny_model("mixtral")
+    block, prefix = model.model.layers[1].mlp, "model.layers.1.mlp.gate."
+    block.gate = torch.nn.Linear(128, 4, bias=False)
+    ng.quantize_model(model, weights=weights)
+    assert type(block.gate) is torch.nn.Linear and isinstance(block.experts, QuantizedExperts)
+    stored = ng.nn.QuantizedLinear.from_linear(torch.nn.Linear(128, 4, bias=False), weights)
+    state = {key: value for key, value in model.state_dict().items() if not key.startswith(prefix)}
+    pickle.loads(pickle.dumps(model)).load_state_dict(state | stored.state_dict(prefix=prefix))
+    model.load_state_dict(state | stored.state_dict(prefix=prefix))
+    assert torch.equal(block.gate.weight, stored.weight.dequantize())

@@ -1,9 +1,9 @@
-import json
 import subprocess
 import sys
 
 import pytest
 import torch
+from checkpoints.handmade import edit_config
 from safetensors.torch import load_file, save_file
 from tiny_models import assert_logits_match_dequantized, quantized_layers, tiny_llama
 
@@ -16,11 +16,6 @@ TENSOR = "model.layers.1.mlp.up_proj.weight"
 def folder(tmp_path):
     tiny_llama(tie_word_embeddings=True).save_pretrained(tmp_path)
     return tmp_path
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize("weights", ["int4", "int8"])
@@ -107,6 +102,19 @@ def test_code_in_a_checkpoint_is_not_run(folder):
     with pytest.raises(ValueError, match="custom code"):
         ng.load(folder)
     assert not (folder / "ran").exists()
+
+
+def test_code_in_a_checkpoint_runs_on_request(folder, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (folder / "trusted.py").write_text(
+        "import transformers\n"
+        "class C(transformers.LlamaConfig): model_type = 'trusted'\n"
+        "class M(transformers.LlamaForCausalLM): config_class = C\n"
+    )
+    edit_config(folder, model_type="trusted", auto_map={"AutoConfig": "trusted.C", "AutoModelForCausalLM": "trusted.M"})
+    model = ng.load(folder, weights="int8", trust_remote_code=True)
+    assert (type(model).__name__, len(quantized_layers(model))) == ("M", 14)
 
 
 def test_quantizing_imports_neither_transformers_nor_triton():

@@ -6,7 +6,14 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny_models import VOCABULARY, assert_logits_match_dequantized, dequantized, quantized_layers, tiny_llama
+from tiny_models import (
+    VOCABULARY,
+    assert_logits_match_dequantized,
+    dequantized,
+    quantized_layers,
+    tiny_llama,
+    tiny_model,
+)
 from torch.nn import Linear, ModuleDict, Sequential
 
 import narrowgauge as ng
@@ -150,6 +157,26 @@ def test_state_dict_restores_a_model(device, weights):
     assert torch.equal(target(TOKENS.to(device)).logits, source(TOKENS.to(device)).logits)
 
 
+def assert_trains(model, tokens):
+    adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, losses = torch.optim.Adam(adapters, lr=1e-2), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert all(adapter.grad.any() for adapter in adapters)
+    assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
+def test_lora_trains_through_experts(device, targets):
+    config = peft.LoraConfig(r=4, target_modules=targets, task_type="CAUSAL_LM")
+    assert_trains(peft.get_peft_model(ng.quantize_model(tiny_model("qwen3_moe").to(device)), config), TOKENS.to(device))
+
+
 @pytest.mark.parametrize(("weights", "quantize_first"), [("int4", True), ("int4", False), ("fp8", True)])
 def test_lora_trains_and_its_adapter_reloads(device, tmp_path, weights, quantize_first):
     quantized = partial(ng.quantize_model, weights=weights)
@@ -161,15 +188,7 @@ def test_lora_trains_and_its_adapter_reloads(device, tmp_path, weights, quantize
         model = quantized(peft.get_peft_model(base, config))
     adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     assert (len(quantized_layers(model)), len(adapters)) == (14, 28)
-    optimizer, losses = torch.optim.Adam(adapters, lr=1e-2), []
-    for _ in range(8):
-        optimizer.zero_grad()
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert all(adapter.grad.any() for adapter in adapters)
-    assert losses[-1] < 0.8 * losses[0]
+    assert_trains(model, tokens)
 
     model.save_pretrained(tmp_path)
     reloaded = peft.PeftModel.from_pretrained(quantized(tiny_llama().to(device)), tmp_path)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..models.load import blame, import_transformers, load_config, load_plain
-from ..models.selection import HEAD
+from ..models.selection import HEAD, TOWER
 from ..nn.config import PRESETS
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", help="a name on the Hugging Face Hub, or a folder")
     add("out", help="the folder to write")
     add("--weights", choices=PRESETS, default="int4", help="default: %(default)s")
-    add("--skip", nargs="*", default=[HEAD], metavar="NAME", help=f"modules to leave, maybe none; default: {HEAD}")
+    add("--skip", nargs="*", metavar="NAME", help=f"modules to leave, maybe none; default: {HEAD}")
     add("--overwrite", action="store_true", help="replace a checkpoint that is in that folder")
     add("--device", help="such as cpu or cuda:1; default: the GPU if there is one")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="of scales and dense layers; default: a fast one")
@@ -38,11 +38,12 @@ def run(args: argparse.Namespace) -> int:
     check_target(out, args)
     transformers = import_transformers()
     transformers.logging.set_verbosity_error()  # what matters in its warnings is reported by `load`
-    load_config(args.model, args.trust_remote_code)  # so that a wrong name is not blamed on the tokenizer
+    config = load_config(args.model, args.trust_remote_code)
+    skip = [HEAD, *[TOWER] * (config.model_type == "gemma3")] if args.skip is None else args.skip
     with replacing(out, args) as folder:
         copy_tokenizer(args.model, folder, args.trust_remote_code)
         dtype = args.dtype and getattr(torch, args.dtype)
-        save(load_plain(args.model, args.weights, args.skip, dtype, args.device, args.trust_remote_code), folder)
+        save(load_plain(args.model, args.weights, skip, dtype, args.device, args.trust_remote_code), folder)
     size = sum(file.stat().st_size for file in out.glob("*.safetensors"))
     print(f"wrote {args.out}: {size / 1e6:,.1f} MB of weights", file=sys.stderr)
     return 0

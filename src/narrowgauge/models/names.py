@@ -20,12 +20,12 @@ class Names:
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
         self._prefix = model.base_model_prefix
-        self.parameters = dict(model.named_parameters(remove_duplicate=False))
+        self.tensors = model.state_dict(keep_vars=True)
 
     def locate(self, key: str) -> tuple[str, list[str]]:
         """The model's name for a stored tensor, and the operations that transformers applies to it on the way."""
-        name, pattern = rename_source_key(key, self._renamings, self._converters, self._prefix, self.parameters)
-        if name not in self.parameters and key in self.parameters:
+        name, pattern = rename_source_key(key, self._renamings, self._converters, self._prefix, self.tensors)
+        if name not in self.tensors and key in self.tensors:
             return key, []
         steps: list[Any] = next((rule.operations for rule in self._converters if pattern in rule.source_patterns), [])
         return name, [type(step).__name__ for step in steps]

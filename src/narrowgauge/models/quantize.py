@@ -14,6 +14,7 @@ from ..nn.config import FP8Config, IntConfig, Weights, check_weights, config_for
 from ..quantize.weights import check_weight
 from .experts import QuantizedExperts, choose_implementation, dense_matrices, plain_activation
 from .rewire import rewire
+from .routers import accept_quantized_routers
 from .selection import HEAD, check_skip, is_conv1d, is_linear, select_layers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -32,6 +33,7 @@ def quantize_model(model: Model, *, weights: Weights = "int4", skip: str | Itera
     _refuse_foreign_quantization(getattr(model, "config", None))
     layers = select_layers(model, check_skip(skip))
     replace_layers(model, layers, choose_configs(model, layers, weights))
+    accept_quantized_routers(model, weights)
     return rewire(model)
 
 

@@ -13,8 +13,10 @@ from ..gemm.checks import Weight
 from ..nn import QuantizedLinear
 from .expert_list import ExpertList
 from .experts import IMPLEMENTATION, PROJECTIONS, QuantizedExperts
+from .heap import trim_heap
 from .names import alters, expert_names, reversed_renamings, saving_rules, stored_name
 from .quantize import OwnSettings
+from .selection import TOWER
 
 
 class Saver(HfQuantizer):
@@ -65,9 +67,13 @@ class Saver(HfQuantizer):
                 of_experts += [scheme] * is_expert
             if self.consumes and isinstance(module, QuantizedLinear | QuantizedExperts):
                 model.set_submodule(name, torch.nn.Identity())
-        if of_experts and not (self.expert_names and writer.suits_stacking(of_experts)):
-            message = "transformers cannot open experts in this format, although narrowgauge.load can"
-            warnings.warn(f"{message}; 'int4', 'int8' and 'fp8' suit both", stacklevel=5)
+                trim_heap()
+        if of_experts and not self.expert_names:
+            _warn("this architecture's quantised experts", "skip 'experts'")
+        elif of_experts and not writer.suits_stacking(of_experts):
+            _warn("experts in this format", "use 'int4', 'int8' or 'fp8' for all layers")
+        if any(f".{TOWER}." in f".{key}" and key.endswith(".weight_packed") for key in state):
+            _warn("a quantised vision tower", f"skip {TOWER!r}")
         return state, writer.settings(dense, of_experts[0] if of_experts else None)
 
     def _layers(self, model: Any, name: str) -> Iterator[tuple[str, torch.nn.Module, bool]]:
@@ -89,6 +95,12 @@ def attach(model: Any) -> None:
     if not isinstance(getattr(model, "hf_quantizer", None), Saver):
         model._weight_conversions = saving_rules(model)
         model.hf_quantizer = Saver(model)
+
+
+def _warn(what: str, remedy: str) -> None:
+    warnings.warn(
+        f"transformers cannot open {what}, although narrowgauge.load can; to suit both, {remedy}", stacklevel=5
+    )
 
 
 def _weights(model: torch.nn.Module) -> Iterator[Weight]:

@@ -8,8 +8,10 @@ import torch
 
 from ..nn import QuantizedLinear
 from .experts import plain_activation
+from .routers import is_router
 
 HEAD = "lm_head"
+TOWER = "vision_tower"  # Gemma 3's, which transformers cannot open once it is packed
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:
@@ -47,7 +49,7 @@ def select_layers(model: torch.nn.Module, skip: list[str]) -> list[list[str]]:
 def is_dense_layer(model: torch.nn.Module, name: str) -> bool:
     """A linear layer or stacked experts, other than an adapter or a router."""
     module = model.get_submodule(name)
-    if isinstance(module, QuantizedLinear) or _is_adapter(name) or _is_router(model, name):
+    if isinstance(module, QuantizedLinear) or _is_adapter(name) or is_router(model, name):
         return False
     return is_linear(module) or _is_stack(name, module)
 
@@ -58,14 +60,6 @@ def is_linear(module: torch.nn.Module) -> bool:
 
 def _is_stack(name: str, module: torch.nn.Module) -> bool:
     return name.endswith("experts") and bool(list(module.parameters(recurse=False)))
-
-
-def _is_router(model: torch.nn.Module, name: str) -> bool:
-    """A small error in a router changes which experts a token meets."""
-    parts = name.split(".")
-    blocks = (".".join(parts[:at]) for at, part in enumerate(parts) if part in ("gate", "router"))
-    siblings = (getattr(model.get_submodule(block), "experts", None) for block in blocks)
-    return any(hasattr(experts, "down_proj") for experts in siblings)
 
 
 def _skipped(model: torch.nn.Module, names: dict[torch.nn.Module, list[str]], skip: list[str]) -> set[torch.nn.Module]:

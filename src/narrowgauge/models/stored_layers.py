@@ -36,9 +36,7 @@ class StoredLayers:
         self.found: dict[str, Stored] = {}
         names = Names(model)
         for layer, leaves in shards.layers.items():
-            keys = [f"{layer}.{leaf}" for leaf in leaves]
-            marks = [key for key in keys if key.rpartition(".")[2] in MARKS or shards.holds_codes(key)]
-            marks = [key for key in marks if not self._is_own(names, key)]
+            marks = [f"{layer}.{leaf}" for leaf in leaves if self._is_mark(names, f"{layer}.{leaf}", leaf)]
             if place := self._place(names, layer, leaves, bool(marks)):
                 name, stored = place
                 earlier = self.found.get(name, stored)
@@ -49,17 +47,20 @@ class StoredLayers:
                 if not place:
                     raise ValueError(f"{marks[0]} is quantised; in this architecture, that layer must be dense")
 
-    def _is_own(self, names: Names, key: str) -> bool:
-        """Whether a tensor that looks quantised is just a parameter with such a name or dtype."""
-        parameter = names.parameters.get(names.locate(key)[0])
-        if parameter is None or key.rpartition(".")[2].startswith("weight_"):
+    def _is_mark(self, names: Names, key: str, leaf: str) -> bool:
+        """Whether a tensor shows quantisation. A model may have integers of its own, or tensors with such names."""
+        codes = self.shards.holds_codes(key)
+        if not codes and leaf not in MARKS:
             return False
-        return not (parameter.is_floating_point() and self.shards.holds_codes(key))
+        own = names.tensors.get(names.locate(key)[0])
+        if own is None:
+            return leaf in MARKS or leaf == "weight"
+        return codes and isinstance(own, torch.nn.Parameter) and own.is_floating_point()
 
     def _place(self, names: Names, layer: str, leaves: list[str], quantized: bool) -> tuple[str, Stored] | None:
         """None for what transformers must rearrange, and for what is no matrix."""
         key, steps = names.locate(f"{layer}.weight")
-        if not steps and key in names.parameters and key.endswith(".weight") and names.parameters[key].ndim == 2:
+        if not steps and key in names.tensors and key.endswith(".weight") and names.tensors[key].ndim == 2:
             return (
                 (key.removesuffix(".weight"), Stored(layer, (), quantized)) if quantized or "weight" in leaves else None
             )
@@ -72,7 +73,7 @@ class StoredLayers:
             return None
         key, steps = names.locate(f"{prefix}.down_proj")
         name = key.removesuffix(".down_proj")
-        if projections and not steps and key in names.parameters and plain_activation(self.model.get_submodule(name)):
+        if projections and not steps and key in names.tensors and plain_activation(self.model.get_submodule(name)):
             return name, Stored(prefix, projections, quantized)
         return None
 
@@ -122,10 +123,9 @@ class StoredLayers:
 
 def _is_in_model(model: Any, names: Names, layer: str, keys: list[str]) -> bool:
     """Checkpoints also hold layers that the model has no use for, such as those that draft tokens."""
-    if any(names.locate(key)[0] in names.parameters for key in (f"{layer}.weight", *keys)):
+    if any(names.locate(key)[0] in names.tensors for key in (f"{layer}.weight", *keys)):
         return True
     if expert := EXPERT.fullmatch(layer):
-        return names.locate(f"{expert[1]}.down_proj")[0] in names.parameters
-    # A module without parameters, such as an activation that AWQ has scaled. Old checkpoints hold masks as bytes.
-    scaled = any(key.rpartition(".")[2] in MARKS for key in keys)
-    return scaled and names.locate(f"{layer}.weight")[0].removesuffix(".weight") in dict(model.named_modules())
+        return names.locate(f"{expert[1]}.down_proj")[0] in names.tensors
+    # A module without parameters, such as an activation that AWQ has scaled.
+    return names.locate(f"{layer}.weight")[0].removesuffix(".weight") in dict(model.named_modules())

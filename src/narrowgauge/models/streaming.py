@@ -19,7 +19,9 @@ from ..nn.config import Weights, config_of
 from ..quantize.weights import check_weight
 from .expert_list import ExpertList
 from .experts import STACKS, QuantizedExperts, plain_activation
+from .heap import trim_heap
 from .quantize import Config, adopt, choose_configs, install, replace_layers
+from .routers import accept_quantized_routers
 from .selection import is_dense_layer, is_linear, obstacle, select_layers
 from .stored_layers import Matrix, StoredLayers
 
@@ -74,7 +76,10 @@ class Stream:
             self.names, desc="Quantising" if self.configs else "Unpacking", unit="layer", disable=not self.names
         ):
             self._load(name, device)
+            trim_heap()
         replace_layers(model, self.rest, self.configs, device)
+        if self.weights is not None:
+            accept_quantized_routers(model, self.weights)
         for note, name in self.notes.items():
             warnings.warn(note.format(name), stacklevel=2)
 
