@@ -4,7 +4,7 @@ import copy
 
 import torch
 import transformers
-from tiny_models import VOCABULARY, tiny_model
+from tiny_models import FAMILIES, VOCABULARY, tiny_model
 
 import narrowgauge as ng
 from narrowgauge.models.experts import QuantizedExperts
@@ -13,6 +13,9 @@ from narrowgauge.models.experts import QuantizedExperts
 def quantized(family, device, weights="int4", skip=("lm_head",), dtype=None, **settings):
     """fp32 off the GPU, where tokens can then be compared one for one."""
     dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
+    if dtype != torch.float32 and "num_experts_per_tok" in FAMILIES[family]:
+        # Rounding can send a token to another expert, unless it goes to all of them.
+        settings |= {"num_experts_per_tok": FAMILIES[family].get("num_experts", 4)}
     return ng.quantize_model(tiny_model(family, dtype, **settings).to(device), weights=weights, skip=skip)
 
 
@@ -53,17 +56,13 @@ def forced_logits(twin, sequences, mask):
 
 
 def assert_logits_agree(model, sequences, mask, logits, rounding=None):
-    """No further from fp32 than twice what plain transformers is in the model's dtype, or than a `rounding` allows.
-
-    Rounding can send a token to another expert, so it is the typical position that counts.
-    """
+    """No position is further from fp32 than twice the `rounding`, which defaults to twice plain transformers' mean."""
     exact = forced_logits(plain_twin(model), sequences, mask)
     errors = (torch.stack(logits, 1).cpu() - exact).norm(dim=-1) / exact.norm(dim=-1)
     if rounding is None and model.dtype != torch.float32:
         theirs = forced_logits(plain_twin(model, model.dtype), sequences, mask)
         rounding = 2 * ((theirs - exact).norm(dim=-1) / exact.norm(dim=-1)).mean()
-    routes = model.dtype != torch.float32 and "moe" in type(model.model.layers[0].mlp).__name__.lower()
-    assert (errors.quantile(0.75, dim=1) if routes else errors.amax(1) / 2).max() <= (rounding or 1e-5)
+    assert errors.max() <= 2 * (rounding or 1e-5)
 
 
 def assert_greedy(model, sequences, mask):

@@ -1,8 +1,10 @@
-"""narrowgauge inside transformers. Importing this registers its quantisation config and its experts implementation."""
+"""narrowgauge inside transformers. Importing this registers its quantisation config, attention and experts."""
 
-from .models import experts
+from .models import attention, experts
+from .models.cache import Cache
 from .models.quantizer import NarrowgaugeConfig
 
+attention.register()
 experts.register()
 
-__all__ = ["NarrowgaugeConfig"]
+__all__ = ["Cache", "NarrowgaugeConfig"]

@@ -37,15 +37,32 @@ def assert_one_line(result, message):
     assert re.match(f"narrowgauge: .*{message}", lines[0])
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4", "none"])
+@pytest.mark.parametrize("weights", ["int8", "int4", "fp8", "none"])
 def test_answer_speed_and_memory(device, folder, command, weights):
     status, out, err = command("--weights", weights, "w5 w6 w7", "--device", device)
     model = ng.load(folder, weights=None if weights == "none" else weights, device=device)
     tokens = model.generate(torch.tensor([[5, 6, 7]], device=device), max_new_tokens=6, do_sample=False)[0, 3:]
     assert (status, out.split()) == (0, [f"w{token}" for token in tokens])
     assert re.search(rf"6 tokens: .* [\d.]+ tokens/s on {device}", err)
-    assert f"weights: 0.6 MB before, { {'int8': 0.3, 'int4': 0.2, 'none': 0.6}[weights] } MB after" in err
+    assert f"weights: 0.6 MB before, { {'int8': 0.3, 'fp8': 0.3, 'int4': 0.2, 'none': 0.6}[weights] } MB after" in err
     assert ("Quantising" in err) == (weights != "none")
+
+
+@pytest.mark.parametrize("cache", ["fp8", "int8"])
+def test_an_eight_bit_cache(device, folder, command, cache):
+    from narrowgauge.hf import Cache
+
+    model = ng.load(folder, weights="int8", device=device)
+    prompt, ours = torch.tensor([[5, 6, 7]], device=device), Cache(model.config, cache)
+    tokens = model.generate(prompt, max_new_tokens=6, do_sample=False, past_key_values=ours)[0, 3:]
+    assert command("--cache", cache, "w5 w6 w7", "--device", device)[1].split() == [f"w{token}" for token in tokens]
+
+
+def test_a_quantised_checkpoint_runs_as_it_is(folder, command):
+    ng.load(folder, weights="int4", device="cpu").save_pretrained(folder / "int4")
+    tiny_tokenizer().save_pretrained(folder / "int4")
+    status, out, err = command("w5", model=folder / "int4")
+    assert (status, out) == command("--weights", "int4", "w5")[:2] and "0.2 MB after" in err
 
 
 def test_the_rate_leaves_out_the_prompt_and_warm_up():
@@ -218,7 +235,7 @@ def test_logits_that_are_not_finite(folder, command, temperature, norm, dtype, a
 
 
 def test_a_fault_in_a_layer_is_not_blamed_on_the_settings(command, monkeypatch):
-    monkeypatch.setattr("narrowgauge.nn.linear.linear", None)
+    monkeypatch.setattr("narrowgauge.decoder.products.linear", None)
     with pytest.raises(TypeError, match="not callable"):
         command("w5")
 
@@ -229,7 +246,7 @@ def test_a_wrong_folder(command, tmp_path):
 
 def test_truncated_weights(folder, command):
     os.truncate(folder / "model.safetensors", 10_000)
-    assert_one_line(command("w5"), "damaged")
+    assert_one_line(command("w5"), "cut short at lm_head.weight")
 
 
 def test_a_missing_extra(command, monkeypatch):

@@ -22,8 +22,8 @@ def blank(*shape):
 
 @pytest.mark.parametrize("capability", [80, 90, 120])
 def test_norms_routers_and_the_sampler(capability):
-    x, gains, heads, logits = blank(2, 5376), blank(5376), blank(2, 36, 128), blank(2, 151936)
-    sampler = Sampler(2, 151936, torch.zeros(2, dtype=torch.long))
+    x, gains, heads, logits = blank(2, 5376), blank(5376), blank(2, 36, 128), blank(8, 151936)
+    sampler = Sampler(8, 151936, torch.zeros(8, dtype=torch.long))
     sampler.sampling = Sampling(draws=True, top_k=5, top_p=0.5)
     with compile_only(capability) as kernels:
         for tensors in ((x, gains, x, gains, None), (x, None, None, gains, blank(128, 5376))):
@@ -31,12 +31,13 @@ def test_norms_routers_and_the_sampler(capability):
         NormalizeHeads(heads, gains, gains, (1e-6, 0.0), 32)(heads, gains, gains)
         for experts in (6, 128):
             ChooseExperts(blank(2, experts), 2, True)(blank(2, experts))
-        Choose(sampler, logits)(sampler, logits)
-    assert len(kernels) == 5 + 19 and not any(map(spilled_bytes, set(kernels)))
+        for rows in (logits[:1], logits):
+            Choose(sampler, rows)(sampler, rows)
+    assert len(kernels) == 5 + 2 * 15 and not any(map(spilled_bytes, set(kernels)))
 
 
 @pytest.mark.parametrize(
-    ("capability", "bits", "rows", "height"), [(90, 4, 1, 6144), (90, 4, 8, 28672), (90, 8, 4, 6144), (89, 4, 2, 6144)]
+    ("capability", "bits", "rows", "height"), [(90, 4, 1, 6144), (90, 4, 4, 28672), (90, 8, 4, 6144), (89, 4, 2, 6144)]
 )
 def test_a_folded_norm(capability, bits, rows, height):
     x, size = blank(rows, 4096), 128 if bits == 4 else None

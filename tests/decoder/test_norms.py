@@ -67,7 +67,7 @@ def test_routing(device, tokens, experts, top_k, renormalizes):
     torch.testing.assert_close(shares.double(), best / best.sum(1, True) if renormalizes else best, rtol=2**-5, atol=0)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 9])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize(
     ("bits", "height", "width", "activation"), [(4, 6144, 4096, None), (8, 200, 584, "silu"), (4, 9984, 3584, "silu")]
 )

@@ -19,7 +19,7 @@ def step(sampler, logits):
 
 
 def kept_by_formula(logits, sampling):
-    """A token stays if fewer than k beat it, and those have less than p of the weight. Beside that, who is too near to tell."""
+    """Those that fewer than k beat, with less than p of the weight between them. And those too near to tell."""
     scores = logits.double() / sampling.temperature
     falling = scores.sort(descending=True).values
     rank = torch.searchsorted(-falling, -scores)
@@ -32,7 +32,7 @@ def kept_by_formula(logits, sampling):
     return kept & ((above < top_p) | (rank == 0)), ((above - top_p).abs() < 1e-5) & (rank > 0)
 
 
-@pytest.mark.parametrize(("vocabulary", "dtype"), [(151936, torch.bfloat16), (32001, torch.float16)])
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(201088, torch.bfloat16), (32001, torch.float16)])
 @pytest.mark.parametrize(
     ("top_k", "top_p"),
     [(None, None), (1, None), (50, None), (30000, None), (None, 0.9), (None, 0.0), (40, 0.5), (7, 0.999)],

@@ -25,15 +25,25 @@ def rotate(x: torch.Tensor, rotation: Rotation, style: str | None) -> torch.Tens
     cos, sin, positions = rotation
     if cos is None or sin is None or positions is None:
         return x
-    positions, pairs = positions.reshape(x.shape[:-2]), cos.shape[1]
+    cos, sin = look_up(cos, sin, positions.reshape(x.shape[:-2]))
+    return turn(x, cos, sin, style)
+
+
+def look_up(cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Both, as fp32 `[*positions.shape, 1, pairs]`."""
     known = (positions >= 0) & (positions < len(cos))
-    angle = x.new_full((2, *positions.shape, 1, pairs), math.nan, dtype=torch.float32)
+    angle = cos.new_full((2, *positions.shape, 1, cos.shape[1]), math.nan, dtype=torch.float32)
     angle[:, known] = torch.stack([cos[positions[known]], sin[positions[known]]])[:, :, None].float()
+    return angle
+
+
+def turn(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, style: str | None) -> torch.Tensor:
+    pairs = cos.shape[-1]
     first, second = (
         (slice(pairs), slice(pairs, 2 * pairs)) if style == "neox" else (slice(i, 2 * pairs, 2) for i in (0, 1))
     )
     a, b, turned = x[..., first].float(), x[..., second].float(), x.clone(memory_format=torch.contiguous_format)
-    turned[..., first], turned[..., second] = a * angle[0] - b * angle[1], a * angle[1] + b * angle[0]
+    turned[..., first], turned[..., second] = a * cos - b * sin, a * sin + b * cos
     return turned
 
 

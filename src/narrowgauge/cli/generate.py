@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from ..models.experts import QuantizedExperts
 from ..models.finite import refuse_non_finite
 from ..models.load import blame, import_transformers, load, load_config
 from ..nn import QuantizedLinear
 from ..nn.config import PRESETS
+from ..nn.joined import JoinedLinear
 
 # Logits are divided by the temperature in fp32, which must neither overflow nor give NaN.
 COLDEST, HOTTEST = 1e-6, 1e6
@@ -32,12 +34,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", help="a name on the Hugging Face Hub, or a folder")
     # Before Python 3.13, nargs="?" would not accept the prompt after an option.
     add("prompt", metavar="[prompt]", default="-", help="read from standard input if absent or -").required = False
-    add("--weights", choices=(*PRESETS, "none"), default="int8", help="default: %(default)s")
+    add("--weights", choices=(*PRESETS, "none"), help="default: int8, or none for a quantised checkpoint")
+    add("--cache", choices=("fp8", "int8"), help="halves the memory of keys and values")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--device", help="such as cpu or cuda:1; default: the GPU if there is one")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="of activations; default: a fast one")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,23 +56,35 @@ def run(args: argparse.Namespace) -> int:
     transformers = import_transformers()
     transformers.logging.set_verbosity_error()  # what matters in its warnings is reported below or by `load`
     # The prompt is checked before the weights are downloaded.
-    config = load_config(args.model).get_text_config()
+    whole_config = load_config(args.model, args.trust_remote_code)
+    config, cache = whole_config.get_text_config(), None
+    if args.cache:
+        from ..models.cache import Cache
+
+        cache = Cache(config, args.cache)
     context = getattr(config, "max_position_embeddings", None) or sys.maxsize
-    tokenizer = load_tokenizer(args.model)
+    tokenizer = load_tokenizer(args.model, args.trust_remote_code)
     with blame(f"the {'chat template' if tokenizer.chat_template else 'tokenizer'} of {args.model} refused the prompt"):
         tokens = encode(tokenizer, prompt)
     if not 0 < tokens.shape[1] < context:
         raise ValueError(f"the prompt has {tokens.shape[1]} tokens; this model takes from 1 to {context - 1}")
     if (highest := int(tokens.max())) >= getattr(config, "vocab_size", sys.maxsize):
         raise ValueError(f"the tokenizer gave token {highest}; this model has only {config.vocab_size}")
-    weights = None if args.weights == "none" else args.weights
-    model = load(args.model, weights=weights, dtype=args.dtype and getattr(torch, args.dtype), device=args.device)
+    weights = args.weights or ("none" if getattr(whole_config, "quantization_config", None) else "int8")
+    model = load(
+        args.model,
+        weights=None if weights == "none" else weights,
+        dtype=args.dtype and getattr(torch, args.dtype),
+        device=args.device,
+        trust_remote_code=args.trust_remote_code,
+    )
 
     if args.seed is not None:
         torch.manual_seed(args.seed)
     clock = TokenClock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     with blame_settings(args.model):
-        answer(model, tokens, clock, min(args.max_new_tokens, context - tokens.shape[1]), args.temperature, tokenizer)
+        most = min(args.max_new_tokens, context - tokens.shape[1])
+        answer(model, tokens, clock, most, args.temperature, tokenizer, cache)
     before, after = weight_bytes(model)
     print(f"\n{clock.summary()} on {model.device}", file=sys.stderr)
     print(f"weights: {before / 1e6:,.1f} MB before, {after / 1e6:,.1f} MB after", file=sys.stderr)
@@ -89,9 +105,9 @@ def read_prompt(argument: str) -> str:
     return prompt
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     with blame(f"the tokenizer files of {name} are missing or damaged"):
-        tokenizer = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     # Without its files, transformers builds a tokenizer of special tokens and at most a word separator.
     if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) <= 1:
         raise ValueError(f"the tokenizer files of {name} are missing or hold no vocabulary; add its tokenizer.json")
@@ -129,8 +145,11 @@ def answer(
     max_new_tokens: int,
     temperature: float = 0.0,
     tokenizer: Any = None,
+    cache: Any = None,
 ) -> None:
     """The model keeps only its `SETTINGS`. The `tokenizer` serves a checkpoint that has stop strings."""
+    from ..models.options import CACHE
+
     kept = {name: value for name in SETTINGS if (value := getattr(model.generation_config, name)) != []}
     model.generation_config = import_transformers().GenerationConfig(**kept)
     tokens = tokens.to(model.device)
@@ -143,6 +162,7 @@ def answer(
             temperature=temperature or None,
             streamer=streamer,
             tokenizer=tokenizer,
+            **({} if cache is None else {CACHE: cache}),
         )
 
 
@@ -176,6 +196,11 @@ class TokenClock:
 def weight_bytes(model: Any) -> tuple[int, int]:
     """What the model's weights would take unquantised, in its present dtype, and what they take now."""
     dense = sum(parameter.nbytes for parameter in model.parameters())
-    quantized = {layer.weight for layer in model.modules() if isinstance(layer, QuantizedLinear)}
-    before = sum(weight.shape.numel() * weight.dtype.itemsize for weight in quantized)
+    quantized = set()
+    for module in model.modules():
+        if isinstance(module, QuantizedLinear):
+            quantized.add(module.join.weight if isinstance(module, JoinedLinear) else module.weight)
+        elif isinstance(module, QuantizedExperts):
+            quantized |= {module.gate_up_proj, module.down_proj}
+    before = sum(weight.shape.numel() * model.dtype.itemsize for weight in quantized)
     return dense + before, dense + sum(weight.nbytes for weight in quantized)

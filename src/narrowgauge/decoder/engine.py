@@ -29,7 +29,6 @@ class Decoder(NamedTuple):
     softcap: float | None  # of the logits
     ropes: tuple[Callable[[torch.Tensor], Rope], ...]  # from the positions that a table must have
     form: Form
-    memory: tuple[torch.Tensor, ...]  # that `embed` and the `ropes` read
 
 
 class _Fixtures:

@@ -27,7 +27,7 @@ def normalize(
     y: View, after: gl.tuple, residual: View, total: View, norm: gl.tuple, x: View, router: View, logits: View,
     experts: gl.tensor, width: gl.tensor, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """total = residual + after(y), x = norm(total) and logits = x @ router.T, with a block for each token and expert."""
+    """total = residual + after(y), x = norm(total) and logits = x @ router.T. Each token and expert has a block."""
     admit_next_kernel(S.overlap)
     token, expert = gl.program_id(0) // experts, gl.program_id(0) % experts
     columns = gl.arange(0, S.padded, gl.BlockedLayout([8], [32], [S.warps], [0]))

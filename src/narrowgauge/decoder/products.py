@@ -55,7 +55,7 @@ def project(
     if norm is not None:
         if fused and isinstance(weight, IntWeight) and not norm.offset:
             key = kinds((x, bias)), weight.kind, activation, norm.eps
-            if plan := _normed.find(key, x, weight, bias, activation, norm.eps):
+            if (plan := _normed.find(key, x, weight, bias, activation, norm.eps)) is not None:
                 return plan(x, weight, bias, None, None, norm.gains)
         x = normalize(x, norm)
     if fused:

@@ -2,7 +2,7 @@
 
 Top-k and top-p each keep the scores from some threshold up. A *tally* weighs the scores above 16 trial thresholds,
 which settles four bits of it, so nothing is sorted and any k or p costs the same. The token is the kept one with the
-best score - log(noise), which for exponential noise is a draw from their softmax.
+best score / temperature - log(noise), which for exponential noise is a draw from their softmax.
 """
 
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class Search(NamedTuple):
 
 @gluon.jit
 def _start(rows: Rows, S: gl.constexpr) -> gl.tuple:
-    """The row, the part, its tokens, and their scores."""
+    """The row, the part, its tokens, their scores, and 1 / temperature."""
     admit_next_kernel(S.overlap)
     parts = gl.cdiv(rows.vocabulary, S.part)
     row, part = gl.program_id(0) // parts, gl.program_id(0) % parts
@@ -46,9 +46,9 @@ def _start(rows: Rows, S: gl.constexpr) -> gl.tuple:
     score = gl.load(cell(rows.logits, (row,)) + token, real, -float("inf")).to(gl.float32)
     marks = gl.load(cell(rows.marks, (row,)) + token, real, 0)
     penalty, temperature, fewest = gl.load(rows.options), gl.load(rows.options + 1), gl.load(rows.options + 4)
-    score = gl.where(marks & 1 != 0, gl.where(score < 0, score * penalty, score / penalty), score)
+    score *= gl.where(marks & 1 != 0, gl.where(score < 0, penalty, gl.div_rn(1.0, penalty)), 1.0)
     score = gl.where((marks & 2 != 0) & (gl.load(rows.counts + row) < fewest), -float("inf"), score)
-    return row, part, token, score / temperature
+    return row, part, token, score, gl.div_rn(1.0, temperature)
 
 
 @gluon.jit
@@ -81,7 +81,7 @@ def _settle(search: Search, row: gl.tensor, rows: Rows, S: gl.constexpr) -> gl.t
 @gluon.jit
 def tally(rows: Rows, earlier: Search, leaders: gl.tuple, search: Search, S: gl.constexpr) -> None:
     """Given the `leaders`, weights are probabilities, for top-p. Without, they are 1, for top-k."""
-    row, part, token, score = _start(rows, S)
+    row, part, token, score, cold = _start(rows, S)
     least, goal, floor = gl.to_tensor(0), gl.to_tensor(0.0), gl.to_tensor(0)
     if len(earlier):
         least, goal, floor = _settle(earlier, row, rows, S)
@@ -89,7 +89,7 @@ def tally(rows: Rows, earlier: Search, leaders: gl.tuple, search: Search, S: gl.
         least, floor = gl.to_tensor(0), least
         goal = -gl.load(rows.options + 3) if len(leaders) else gl.load(rows.options + 2)
     key = ordered(score)
-    weight = gl.exp(score - _best(leaders[0], row, rows, S)[0]) if len(leaders) else 1.0
+    weight = gl.exp((score - _best(leaders[0], row, rows, S)[0]) * cold) if len(leaders) else 1.0
     weight = gl.where((token < rows.vocabulary) & (key >= floor.to(gl.uint32, bitcast=True)), weight, 0.0)
 
     LAYOUT: gl.constexpr = gl.BlockedLayout([16, 8], [1, 32], [1, S.warps], [1, 0])
@@ -107,7 +107,7 @@ def tally(rows: Rows, earlier: Search, leaders: gl.tuple, search: Search, S: gl.
 @gluon.jit
 def race(rows: Rows, earlier: Search, noise: View, leaders: gl.tensor, S: gl.constexpr) -> None:
     """A part's leader is its best score and, in the low bits, the first token that has it."""
-    row, _, token, score = _start(rows, S)
+    row, _, token, score, cold = _start(rows, S)
     kept = token < rows.vocabulary
     if len(noise):
         luck = -gl.log(gl.load(cell(noise, (row,)) + token, kept, 1))
@@ -115,7 +115,7 @@ def race(rows: Rows, earlier: Search, noise: View, leaders: gl.tensor, S: gl.con
         least, _, floor = _settle(earlier, row, rows, S)
         kept &= ordered(score) >= gl.maximum(least.to(gl.uint32, bitcast=True), floor.to(gl.uint32, bitcast=True))
     if len(noise):
-        score += luck
+        score = score * cold + luck
     entry = ordered(score).to(gl.uint64) << 32 | (~token).to(gl.uint32, bitcast=True).to(gl.uint64)
     gl.store(leaders + gl.program_id(0), gl.max(gl.where(kept, entry, 0)).to(gl.int64, bitcast=True))
 

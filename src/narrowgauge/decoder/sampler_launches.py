@@ -13,6 +13,7 @@ from . import sampler_kernels
 from .sampler import SLOTS, Sampler
 from .sampler_kernels import Rows, Search
 
+SETTLED_BITS = 24  # of a threshold, which is more than any 16-bit logit has
 HELD = "marks", "counts", "options", "noise", "pads", "tokens", "reports"
 NAMES = "logits", *HELD, "peaks", "leaders", "weights", "state"
 
@@ -21,7 +22,7 @@ NAMES = "logits", *HELD, "peaks", "leaders", "weights", "state"
 class Settings:
     parts: int  # at most
     overlap: bool
-    warps: int = 8
+    warps: int
     part = 2048  # tokens
     registers = None
     shared_bytes = 0
@@ -31,9 +32,12 @@ class Choose(cards.OnDevice):
     def __init__(self, sampler: Sampler, logits: torch.Tensor) -> None:
         self._device, (batch, vocabulary) = logits.device.index, logits.shape
         (draws, top_k, top_p), aligned = sampler.sampling.kind, vocabulary % 16 == 0
-        parts = ceil_div(vocabulary, Settings.part)
-        settings = Settings(max(next_power_of_two(parts), 64), cards.card(self._device).overlaps_launches)
+        parts, card = ceil_div(vocabulary, Settings.part), cards.card(self._device)
         blocks, self._launches = batch * parts, list[Bound]()
+        # Once the card is full, fewer warps have less to exchange.
+        settings = Settings(
+            max(next_power_of_two(parts), 64), card.overlaps_launches, 8 if blocks <= 2 * card.processors else 4
+        )
         # Tallies write to the two halves of the weights and the state in turn.
         sizes = (blocks, torch.int64), (blocks, torch.int64), (32 * blocks, torch.float32), (6 * batch, torch.int32)
         self._scratch = [((size,), (1,), dtype) for size, dtype in sizes]
@@ -54,7 +58,7 @@ class Choose(cards.OnDevice):
             add(sampler_kernels.race, (), (), peaks)
         earlier: Any = ()
         for given in [()] * top_k + [(peaks,)] * top_p:
-            for shift in range(28, -1, -4):
+            for shift in range(28, 28 - SETTLED_BITS, -4):
                 half = shift // 4 % 2
                 weights = address("weights", torch.float32, True, half * 64 * blocks)
                 search = Search(weights, address("state", torch.int32, offset=half * 12 * batch), integer(shift))

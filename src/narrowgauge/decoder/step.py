@@ -1,18 +1,15 @@
 """`Step`: one forward pass's attention. It appends to a `Store`, and picks the kernel that suits the pass."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..attention import plain
 from ..attention.api import attention
-from ..attention.rope import Rope
+from ..attention.rope import Rope, unpack
 from .store import Store
-
-# cuDNN's plans for each new length, which takes longer than most prompts do.
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Sight(NamedTuple):
@@ -31,6 +28,7 @@ class Step:
         self._caches, self._lengths = store.caches(batch), store.lengths[:batch]
         self._beams = None if store.beams is None else store.beams[None, :batch]
         self._masks: dict[int | None, torch.Tensor] = {}
+        self._angles: dict[Rope, Any] = {}
 
     @cached_property
     def _positions(self) -> torch.Tensor:
@@ -52,21 +50,45 @@ class Step:
         """For `[batch, new, heads, dim]`."""
         cache, (scale, window, softcap) = self._caches[layer], sight
         first = self._longest == self._new and (window is None or self._new <= window)
-        # Off the GPU our attention takes a row at a time, so SDPA serves every pass that it can.
-        if softcap is not None or not (first or (not q.is_cuda and cache.k_scale is None)):
-            options = {"scale": scale, "window": window, "softcap": softcap, "beam_table": self._beams}
-            return attention(q, cache, self._lengths, append=(k, v), rope=rope, **options)  # type: ignore[return-value, arg-type]
+        if softcap is None and not q.is_cuda and cache.k_scale is None:
+            return _sdpa(*self._append_on_host(layer, q, k, v, rope), None if first else self._mask(window), scale)
+        if softcap is not None or not first:
+            options: Any = {"scale": scale, "window": window, "softcap": softcap, "beam_table": self._beams}
+            return attention(q, cache, self._lengths, append=(k, v), rope=rope, **options)  # type: ignore[return-value]
+        rope = rope and rope.at(self._positions)
+        cache.append(k, v, self._slots, rope=rope)
+        if cache.k_scale is None:
+            k = cache.k[:, : self._new]
+        elif rope is not None:  # a prompt sees its own tokens unrounded
+            k = rope.apply(k)
+        return _sdpa(q if rope is None else rope.apply(q), k, v, None, scale)
+
+    def _append_on_host(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rope: Rope | None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The queries, and all keys and values. The ops' PyTorch forms take too many steps, and a row at a time."""
         if rope is not None:
-            rope = rope.at(self._positions)
-            q, k = rope.apply(q), rope.apply(k)
-        cache.append(k, v, self._slots)
-        if not first and self._beams is None:
-            k, v = cache.k[:, : self._longest], cache.v[:, : self._longest]
-        elif not first:
-            k, v = self._store.read(layer, self._store.positions[: self._longest].expand(len(q), -1))
-        mask = None if first else self._mask(window)
-        q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
-        with sdpa_kernel(BACKENDS):
-            return F.scaled_dot_product_attention(q, k, v, mask, 0.0, first, scale=scale, enable_gqa=True).transpose(
-                1, 2
-            )
+            (cos, sin, _), style = unpack(rope)
+            if rope not in self._angles:
+                self._angles[rope] = plain.look_up(cos, sin, self._positions).unbind()  # type: ignore[arg-type]
+            both = plain.turn(torch.cat([q, k], 2), *self._angles[rope], style)  # type: ignore[call-arg, arg-type]
+            q, k = both.split_with_sizes([q.shape[2], k.shape[2]], 2)
+        keys, values = self._caches[layer].k, self._caches[layer].v
+        keys.flatten(0, 1)[self._slots], values.flatten(0, 1)[self._slots] = k, v
+        if self._beams is None:
+            return q, keys[:, : self._longest], values[:, : self._longest]
+        keys, values = self._store.read(layer, self._store.positions[: self._longest].expand(len(q), -1))
+        return q, keys, values
+
+
+def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, scale: float | None) -> torch.Tensor:
+    """Not by cuDNN, which plans for each new length for longer than most prompts take."""
+    q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # `sdpa_kernel` would cost as much as the launch
+    try:
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    finally:
+        if before:
+            torch.backends.cuda.enable_cudnn_sdp(True)
+    return mixed.transpose(1, 2)

@@ -17,7 +17,7 @@ from .settings import FewRows, ManyRows, Product
 
 LAST_BUCKET = 4096
 PORTABLE_ROWS = 64  # without wgmma, the few-rows kernel serves this many
-NORMED_ROWS = 8  # the most for which it folds a norm in
+NORMED_ROWS = 4  # with more, folding a norm into every block costs more than its own launch
 IN_FLIGHT_BYTES = 32768  # per processor: about what saturates memory. Far more delays the previous kernel's loads.
 
 

@@ -56,5 +56,6 @@ def _attend_to_cache(module: Any, query: torch.Tensor, arrival: Arrival, mask: A
     return mixed
 
 
-AttentionInterface.register(IMPLEMENTATION, attend)
-AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+def register() -> None:
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, make_mask)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.modules import module as every_module
 
 from ..attention.rope import Rope
 from ..decoder.engine import Decoder
@@ -17,7 +16,7 @@ from ..formats.int_format import FLOATS
 from ..nn import QuantizedLinear
 from ..nn.joined import JoinedLinear, join_of
 from .experts import ACTIVATIONS, QuantizedExperts
-from .families import JOINS, Family
+from .families import JOINS, Family, family_of
 
 PLAIN_LINEARS = (torch.nn.Linear, QuantizedLinear, JoinedLinear)
 CHANGING_ROPES = ("dynamic", "longrope")
@@ -57,7 +56,6 @@ class _Reader:
         return module
 
     def tensor(self, parameter: Any) -> torch.Tensor:
-        """An alias, which keeps the memory even if the parameter is given other."""
         if type(parameter) is not torch.nn.Parameter or (parameter.dtype, parameter.device) != (
             self.dtype,
             self.device,
@@ -143,26 +141,21 @@ class _Reader:
 
 def _check_untouched(model: Any) -> None:
     """The fused pass calls no module, so it would miss whatever was added to one."""
-    if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
-        raise Obstacle("hooks on every module")
-    waiting = list(model._modules.values())
-    while waiting:
-        module = waiting.pop()
-        if (module._forward_hooks or module._forward_pre_hooks) and has_hooks(module):
+    for module in list(model.modules())[1:]:
+        if has_hooks(module):
             raise Obstacle(f"a hook on a {type(module).__name__}")
         if "forward" in vars(module):
             raise Obstacle(f"a {type(module).__name__} whose forward was replaced")
-        waiting += filter(lambda child: child is not None, module._modules.values())
 
 
-def describe(model: Any, family: Family) -> Decoder:
+def describe(model: Any) -> Decoder:
     _check_untouched(model)
+    family = family_of(model)
+    assert family is not None
     reader = _Reader(model, family)
     base, dtype, device = reader.base, reader.dtype, reader.device
     if device.type not in ("cpu", "cuda") or dtype not in (FLOATS[:2] if device.type == "cuda" else FLOATS):
         raise Obstacle(f"{dtype} on {device}")
-    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:
-        raise Obstacle("autocast to another dtype")
     if not isinstance(base.embed_tokens, torch.nn.Embedding) or base.config.hidden_size % 8:
         raise Obstacle("an embedding of another class, or one whose size is no multiple of 8")
     layers = tuple(map(reader.layer, list(base.layers)[: base.config.num_hidden_layers]))
@@ -174,16 +167,4 @@ def describe(model: Any, family: Family) -> Decoder:
         softcap=getattr(model.config, "final_logit_softcapping", None),
         ropes=tuple(_Tables(base.rotary_emb, kind) for kind in reader.rope_kinds),
         form=Form(len(layers), layers[0].attention.heads[1], base.layers[0].self_attn.head_dim, dtype, device),
-        memory=tuple(
-            t.data for part in (base.embed_tokens, base.rotary_emb) for t in (*part.parameters(), *part.buffers())
-        ),
     )
-
-
-def same_memory(old: Any, new: Any) -> bool:
-    """Whether two descriptions agree, so that graphs made for one serve the other."""
-    if type(old) is not type(new):
-        return False
-    if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(same_memory, old, new))
-    return old.is_set_to(new) if isinstance(old, torch.Tensor) else old == new

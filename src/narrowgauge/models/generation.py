@@ -1,4 +1,4 @@
-"""What a rewired model does differently: transformers' loops run on the fused pass, and our loop replaces its plainest."""
+"""How a rewired model generates: transformers' loops run on the fused pass, and ours replaces the plainest one."""
 
 import logging
 from collections.abc import Callable
@@ -6,14 +6,16 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
+from torch.nn.modules import module as every_module
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..decoder.engine import Engine
-from .describe import Obstacle, describe, has_hooks, same_memory
-from .families import family_of
+from ..nn.joined import JoinedLinear
+from .describe import Obstacle, describe, has_hooks
 from .finite import refuse_non_finite
 from .options import CACHE, check_inputs, read_sampling
 from .session import Session
+from .snapshot import Snapshot
 
 ENGINE = "_narrowgauge_engine"
 logger = logging.getLogger("narrowgauge")
@@ -25,16 +27,24 @@ def _say_once(reason: str) -> None:
 
 
 def _engine(model: Any) -> Engine:
-    """The model is read again for each call, because anything in it may have been replaced."""
+    """The last call's, with its graphs, unless something in the model was replaced since."""
     preparer = vars(model).get("prepare_inputs_for_generation")
     if "forward" in vars(model) or getattr(preparer, "__self__", preparer) not in (None, model):
         raise Obstacle("a wrapper around the model, such as an adapter")
-    family = family_of(model)
-    assert family is not None
-    decoder, engine = describe(model, family), vars(model).get(ENGINE)
-    if engine is None or not same_memory(engine.decoder, decoder):
-        engine = vars(model)[ENGINE] = Engine(decoder)
-    return engine
+    if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+        raise Obstacle("hooks on every module")
+    engine, snapshot, joins = vars(model).get(ENGINE, (None, None, ()))
+    if snapshot is None or not snapshot.holds():
+        vars(model).pop(ENGINE, None)
+        engine = Engine(describe(model))
+        joins = {layer.join for layer in model.modules() if isinstance(layer, JoinedLinear)}
+        vars(model)[ENGINE] = engine, Snapshot(model), joins
+    for join in joins:
+        join.kept_bias()  # the layers' own may have been written to
+    _, _, _, dtype, device, _ = engine.decoder.form
+    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:
+        raise Obstacle("autocast to another dtype")
+    return engine  # type: ignore[no-any-return]
 
 
 def _our_loop(
@@ -68,7 +78,6 @@ def _on_fused_pass(loop: Callable[..., Any]) -> Callable[..., Any]:
             _say_once(str(obstacle))
             session = None
         if session is None:
-            vars(model).pop(ENGINE, None)  # it may hold weights that are gone
             return loop(model, *given, **arguments)
         with session:
             arguments[CACHE] = session.cache

@@ -59,8 +59,8 @@ def read_sampling(
             raise Obstacle(name)
     stops = []
     for criterion in criteria:
-        if type(criterion) is hf.EosTokenCriteria:
-            stops += criterion.eos_token_id.flatten().tolist()
+        if type(criterion) is hf.EosTokenCriteria and criterion.eos_token_id.ndim == 1:
+            stops += criterion.eos_token_id.tolist()
         elif type(criterion) is not hf.MaxLengthCriteria:
             raise Obstacle(type(criterion).__name__)
     sampling, later = Sampling(draws=bool(config.do_sample)), iter(PROCESSORS)

@@ -25,6 +25,7 @@ def rewire(model: Model) -> Model:
 
     vars(model).pop(generation.ENGINE, None)
     _extend(model, _model_methods)
+    attention.register()
     anything: Any = model
     base, own = anything.get_decoder(), "sdpa" if anything._supports_sdpa else "eager"
     if base.config._attn_implementation == own:  # any other was asked for
@@ -46,7 +47,7 @@ def rewire(model: Model) -> Model:
 
 def _extend(module: Any, methods: Callable[[Any], dict[str, Any]]) -> None:
     if "_narrowgauge_base" not in vars(type(module)):
-        module.__class__ = _subclass(type(module), methods)
+        module.__class__ = _subclass(module.__class__, methods)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,7 +20,8 @@ class Join:
 
     def __init__(self, layers: Sequence[QuantizedLinear], weights: Sequence[Any]) -> None:
         self.weight: Weight = type(weights[0]).cat(weights)
-        self.biases, self.sizes = [layer.bias for layer in layers], [layer.out_features for layer in layers]
+        self.biases: list[Any] = [layer.bias for layer in layers]
+        self.sizes = [layer.out_features for layer in layers]
         # Joining FP8 weights may spread their scales, so each keeps its own.
         self._scales = [(w.scales, w.block) for w in weights if isinstance(w, FP8Tensor)]
         self.sharing: list[Any] | None = None
@@ -56,7 +57,7 @@ class Join:
 
 
 class JoinedLinear(QuantizedLinear):
-    """What a layer becomes in a `Join`. Reading `weight` copies its rows, and setting it makes the layer plain again."""
+    """A layer in a `Join`. Reading `weight` copies its rows, and setting it makes the layer plain again."""
 
     join: Join
     index: int
@@ -107,7 +108,7 @@ def join_of(layers: Sequence[Any]) -> Join | None:
     return join if [(part.join, part.index) for part in layers] == [(join, i) for i in range(len(join.sizes))] else None
 
 
-def _traits(layer: QuantizedLinear, weight: Weight) -> Hashable:
+def _traits(layer: QuantizedLinear, weight: Weight) -> tuple[Any, ...]:
     """What must agree if each weight is to come back out of the join unchanged."""
     common = type(weight), weight.shape[1], weight.dtype, weight.device, layer.bias is None or layer.bias.dtype
     if isinstance(weight, FP8Tensor):

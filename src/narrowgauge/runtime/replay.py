@@ -21,6 +21,7 @@ class Replay:
 
     def __init__(self) -> None:
         self.graph: torch.cuda.CUDAGraph | None = None
+        self._result: Any = None
 
     def __call__(self, function: Callable[[], Any], device: torch.device) -> Any:
         if device.type != "cuda":
