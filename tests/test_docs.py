@@ -22,6 +22,13 @@ def test_every_example_about_experts():
     assert names["y"].isfinite().all() and names["layer"].weight.grad.any() and names["sums"].shape == (8, 256, 512)
 
 
+def test_every_example_about_generating():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "generation.md").read_text(), re.S):
+        exec(code, names)
+        assert names["y"][0, :3].tolist() == [5, 6, 7] and names["y"].shape[1] > 3
+
+
 def test_ci_runs_the_readme_test_command():
     (command,) = (line for line in (ROOT / "README.md").read_text().splitlines() if "bin/pytest" in line)
     assert command in (ROOT / ".ci" / "run").read_text()

@@ -9,7 +9,6 @@ import transformers
 
 # Layers must be large beside the quantiser's scratch memory, of which it takes more on a GPU.
 SIZES = {"cpu": (1024, 4096, 8), "cuda": (4096, 14336, 4)}
-FAMILY = "granite"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -17,7 +16,7 @@ def test_the_peak_is_the_quantised_model_and_two_layers(device, tmp_path):
     hidden, inner, depth = SIZES[device]
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": depth}
     with torch.device("meta"):
-        config = transformers.AutoConfig.for_model(FAMILY, vocab_size=256, num_attention_heads=16, **sizes)
+        config = transformers.AutoConfig.for_model("llama", vocab_size=256, num_attention_heads=16, **sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.data.copy_(torch.randn(parameter.shape[-1]))

@@ -161,3 +161,10 @@ def test_from_codes_refuses(change, message):
 def test_dense_functions_say_what_to_do():
     with pytest.raises(TypeError, match="linear was given an IntWeight"):
         torch.nn.functional.linear(torch.ones(1, 64), make_case((4, 64)).weight())
+
+
+@pytest.mark.parametrize("heights", [(64, 128), (64, 6), (6, 10), (32, 32), (7, 9)])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_cat_of_any_heights(device, heights, symmetric):
+    weights = [ng.quantize_weight(torch.randn(3, rows, 256, device=device), symmetric=symmetric) for rows in heights]
+    assert torch.equal(ng.IntWeight.cat(weights).dequantize(), torch.cat([w.dequantize() for w in weights], 1))

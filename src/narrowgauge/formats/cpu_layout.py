@@ -72,3 +72,16 @@ def unpack(packed: Planes, form: IntFormat) -> Planes:
     codes = (signed_rows(packed, form, 0, form.out_features).view(torch.uint8) + form.midpoint).contiguous()
     zeros = None if packed.zeros is None else _unpack_groups(packed.zeros, form)
     return Planes(codes, _unpack_groups(packed.scales, form), zeros)
+
+
+def cat(parts: list[tuple[Planes, IntFormat]], form: IntFormat) -> Planes | None:
+    """Join along the rows without unpacking the codes, if the tiles allow that."""
+    if form.bits == 4 and any(tile_rows(own) != tile_rows(form) or own.out_features % 2 for _, own in parts):
+        return None
+
+    def groups(plane: int) -> torch.Tensor:
+        return _pack_groups(torch.cat([group_view(packed[plane], own) for packed, own in parts], -2))  # type: ignore[arg-type]
+
+    return Planes(
+        torch.cat([p.codes for p, _ in parts], -2), groups(1), None if parts[0][0].zeros is None else groups(2)
+    )

@@ -74,13 +74,19 @@ class IntWeight:
         first = weights[0]
         for other in weights[1:]:
             _check_joinable(first, other)
+        form = first.form._replace(out_features=sum(weight.form.out_features for weight in weights))
+        if _layout(first.device) is cpu_layout and len({weight.symmetric for weight in weights}) == 1:
+            with torch.inference_mode(False):
+                packed = cpu_layout.cat([(weight.packed, weight.form) for weight in weights], form)
+            if packed is not None:
+                return cls(packed, form, first.columns)
         parts = [weight._unpack() for weight in weights]
         zeros = None
         if any(part.zeros is not None for part in parts):
             symmetric = [torch.full_like(part.scales, first.form.midpoint, dtype=torch.uint8) for part in parts]
             zeros = torch.cat([s if p.zeros is None else p.zeros for p, s in zip(parts, symmetric, strict=True)], -2)
         plain = Planes(torch.cat([p.codes for p in parts], -2), torch.cat([p.scales for p in parts], -2), zeros)
-        return cls._pack(plain, first.form._replace(out_features=plain.codes.shape[-2]), first.columns)
+        return cls._pack(plain, form, first.columns)
 
     @property
     def bits(self) -> int:

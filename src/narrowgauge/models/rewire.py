@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 from ..nn import QuantizedLinear
-from ..nn.joined import JoinedLinear, join_layers
+from ..nn.joined import JoinedLinear, join_layers, join_of
 from .families import JOINS, family_of
+from .heap import trim_heap
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -38,8 +39,9 @@ def rewire(model: Model) -> Model:
         for name, names in JOINS.items():
             parent = getattr(block, name, None)
             layers = [getattr(parent, child, None) for child in names]
-            if shared.isdisjoint(layers):
+            if shared.isdisjoint(layers) and not join_of(layers):
                 join_layers(layers)
+                trim_heap()
             if isinstance(layers[0], JoinedLinear):
                 _extend(parent, _sharing_methods)
     return model

@@ -119,7 +119,7 @@ def _traits(layer: QuantizedLinear, weight: Weight) -> tuple[Any, ...]:
 
 def join_layers(layers: Sequence[Any]) -> None:
     """In place, if they are quantised alike."""
-    if not all(type(layer) in (QuantizedLinear, JoinedLinear) for layer in layers) or join_of(layers):
+    if not all(type(layer) in (QuantizedLinear, JoinedLinear) for layer in layers):
         return
     weights = [layer.weight for layer in layers]
     if weights[0].device.type != "meta" and len(set(map(_traits, layers, weights))) == 1:

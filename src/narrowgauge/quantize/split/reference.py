@@ -34,7 +34,7 @@ def check(x: torch.Tensor, counts: torch.Tensor | None, experts: int | None, opt
         raise ValueError(f"block is {options.block!r}; it must be (1, 128), (128, 128), or None for a whole expert")
     if options[:2] not in ((True, True), (True, False), (False, True)):
         raise ValueError(f"rowwise and columnwise are {options[:2]}; each must be True or False, and one True")
-    if not isinstance(options.amax_floor, Real) or not 0 <= float(options.amax_floor) <= torch.finfo().max:
+    if not isinstance(options.amax_floor, Real) or not 0 <= float(options.amax_floor) <= torch.finfo(torch.float32).max:
         raise ValueError(f"amax_floor is {options.amax_floor!r}; it must be a number from 0 to fp32's largest")
     if x.ndim > 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be [rows, in] or [experts, capacity, in]")
