@@ -59,7 +59,9 @@ def test_penalties_stops_and_padding(device):
     logits = torch.full((2, 5000), -9.0, dtype=torch.bfloat16, device=device)
     logits[0, [10, 4999, 30, 2048]] = logits.new_tensor([8, 7, 5, 5])
     logits[1, [10, 20, 4999]] = logits.new_tensor([-1, -1.5, -1.75])
-    sampler = make(logits, Sampling(penalty=2.0, fewest=2), torch.tensor([[10], [7]], device=device), [4999], pad=3)
+    sampler = make(
+        logits, Sampling(2.0, torch.tensor([0, 1]), 2), torch.tensor([[10, 7], [10, 7]], device=device), [4999], pad=3
+    )
     chosen = [step(sampler, logits) for _ in range(SLOTS)]
     assert chosen == [[30, 10], [2048, 20], [4999, 4999], [3, 3]] == sampler.reports[:, :2].tolist()
 

@@ -102,3 +102,14 @@ def test_bad_input_is_named_and_loses_nothing():
         with pytest.raises(ValueError, match=message):
             call()
     torch.testing.assert_close(feed(model, cache, ids[:, 4:]), plain_twin(model)(ids).logits[:, 4:])
+
+
+def test_it_serves_with_gradients_on_and_becomes_a_dynamic_cache(device):
+    model, ids = quantized("gemma2", device), prompts(6, device=device)["input_ids"]
+    cache = Cache(model.config)
+    logits = model(ids, **{CACHE: cache}).logits
+    assert torch.equal(logits, feed(model, Cache(model.config), ids))
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        logits.sum().backward()
+    assert torch.equal(transformers.DynamicCache(cache).layers[1].keys, cache.layers[1].keys)
+    assert (cache.layers[0].device, cache.layers[0].dtype) == (model.device, model.dtype)

@@ -1,5 +1,6 @@
 import copy
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from generation_oracle import assert_greedy, assert_logits_agree, on_cpu, plain_
 from tiny_models import FAMILIES, VOCABULARY
 
 import narrowgauge as ng
+from narrowgauge.decoder import engine
 from narrowgauge.models import generation
 from narrowgauge.models.cache import Cache
 from narrowgauge.models.options import CACHE
@@ -153,8 +155,9 @@ def test_a_second_turn_stays_on_our_loop(device, family, kind, log):
 
 
 def test_the_cache_grows_in_the_middle_of_an_answer(device, monkeypatch):
-    monkeypatch.setattr("narrowgauge.decoder.store.CAPACITY_STEP", 4)
+    monkeypatch.setattr("narrowgauge.decoder.store.CAPACITY_STEPS", (4, 4))
     monkeypatch.setattr("narrowgauge.decoder.history.HEADROOM", 4)
+    monkeypatch.setattr("narrowgauge.decoder.history.LEAST_GROWTH", 4)
     model, inputs = quantized("llama", device), prompts(6, 3, 5, device=device)
     options = {"max_new_tokens": 40, "repetition_penalty": 1.5, "do_sample": True}
     assert torch.equal(seeded(model, inputs, **options), seeded(model, inputs, **options, **LOGITS).sequences)
@@ -267,10 +270,71 @@ def test_a_bucket_of_batches_has_one_graph(monkeypatch):
 
 
 def test_two_threads_share_a_model(device):
-    from concurrent.futures import ThreadPoolExecutor
-
     model, batches = quantized("llama", device), [prompts(5 + seed, device=device, seed=seed) for seed in range(6)]
     alone = [model.generate(**inputs, max_new_tokens=12) for inputs in batches]
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(lambda inputs: model.generate(**inputs, max_new_tokens=12), batches))
     assert all(map(torch.equal, alone, together))
+
+
+@pytest.mark.cuda
+def test_another_thread_draws_random_numbers_during_a_capture(monkeypatch):
+    model, drawn, end = quantized("llama", "cuda"), [], torch.cuda.CUDAGraph.capture_end
+    torch.rand(1, device="cuda")
+    with ThreadPoolExecutor(1) as pool:
+
+        def draw_and_end(graph):
+            drawn.append(pool.submit(torch.rand, 1, device="cuda").exception())
+            end(graph)
+
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", draw_and_end)
+        inputs = prompts(5, device="cuda")
+        assert_greedy(model, model.generate(**inputs, max_new_tokens=5), inputs["attention_mask"])
+    assert drawn == [None]
+
+
+def test_a_cache_is_sound_after_an_interruption(device, monkeypatch):
+    model, ids, run_layers = quantized("llama", device), prompts(8, device=device)["input_ids"], engine.run_layers
+    whole, cache = model.generate(ids, max_new_tokens=8), Cache(model.config, "int8")
+
+    def interrupt(embedded, *rest):
+        if embedded.shape[1] == 1:
+            raise KeyboardInterrupt
+        return run_layers(embedded, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine, "run_layers", interrupt)
+        model.generate(ids, max_new_tokens=8, **{CACHE: cache})
+    resumed = model.generate(whole[:, :9], max_new_tokens=7, **LOGITS, **{CACHE: cache})
+    assert_logits_agree(model, resumed.sequences, torch.ones_like(whole[:, :9]), resumed.logits, 2**-6)
+
+
+def test_a_wide_batch_of_short_rows_takes_little_memory():
+    result = quantized("llama", "cpu").generate(**prompts(*[20] * 65), max_new_tokens=1, return_dict_in_generate=True)
+    store = result[CACHE].history.store
+    assert store.rows * store.capacity <= 4 * 65 * 20
+
+
+def test_drafts_after_an_earlier_turn():
+    model, ids = quantized("llama", "cpu"), prompts(7)["input_ids"]
+    first = model.generate(ids, max_new_tokens=4, return_dict_in_generate=True)
+    ids = torch.cat([first.sequences, ids], 1)
+    second = model.generate(ids, max_new_tokens=6, prompt_lookup_num_tokens=2, **{CACHE: first[CACHE]})
+    assert torch.equal(second, plain_twin(model).generate(ids, max_new_tokens=6))
+
+
+def test_a_limit_that_the_prompt_is_past_already():
+    model, arguments = (
+        quantized("llama", "cpu"),
+        prompts(8) | {"stopping_criteria": [transformers.MaxLengthCriteria(4)]},
+    )
+    torch.testing.assert_close(model.generate(**arguments), plain_twin(model).generate(**arguments))
+
+
+def test_the_cache_that_comes_back_suits_a_chosen_attention():
+    model = quantized("llama", "cpu")
+    model.set_attn_implementation("sdpa")
+    result = model.to("cpu").generate(**prompts(8), max_new_tokens=3, return_dict_in_generate=True)
+    assert model.config._attn_implementation == "sdpa" and type(result[CACHE]) is transformers.DynamicCache
+    last = model(result.sequences[:, -1:], **{CACHE: result[CACHE]}).logits
+    torch.testing.assert_close(last, model(result.sequences).logits[:, -1:])

@@ -112,3 +112,13 @@ def test_lora_trains_and_generates_as_on_the_plain_model(family, checkpointing):
         gradients = [parameter.grad for parameter in adapted.parameters() if parameter.requires_grad]
         results.append((gradients, adapted.eval().generate(**inputs, max_new_tokens=4)))
     torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["mlp.up_proj", "mlp.down_proj", "mlp.experts"])
+def test_a_hook_may_write_to_a_layer_s_output(name):
+    model, ids, gradients = quantized("mixtral" if "experts" in name else "llama", "cpu"), prompts(6)["input_ids"], []
+    for each in (plain_twin(model), model):
+        each.model.layers[1].get_submodule(name).register_forward_hook(lambda module, inputs, output: output.mul_(2))
+        each(ids, labels=ids).loss.backward()
+        gradients.append(each.model.embed_tokens.weight.grad)
+    torch.testing.assert_close(*gradients)

@@ -121,11 +121,12 @@ class Engine:
             if step and (grown := self._fixtures_of(history.reserve(1)).sampler) is not sampler:
                 sampler = grown.continuing(sampler)
             with CAPTURING:
-                before = history.width, generator and generator.get_offset()
+                width, before = history.width, generator and generator.get_offset()
                 sampler.draw()
+                after = generator and generator.get_offset()
             self._next(history, sampler) if step else sampler(logits)
             done = torch.cuda.current_stream(device).record_event() if logits.is_cuda else None
-            queued.append((done, sampler.reports[step % SLOTS, :batch], *before))
+            queued.append((done, sampler.reports[step % SLOTS, :batch], width, before, after))
 
         try:
             for step in range(most):
@@ -142,10 +143,10 @@ class Engine:
             if logits.is_cuda:  # the reports' memory must outlast their kernels
                 torch.cuda.current_stream(device).synchronize()
             if queued:  # a step too many leaves no trace
-                *_, width, offset = queued[0]
+                *_, width, before, after = queued[0]
                 history.crop(width)
-                if generator is not None:
-                    generator.set_offset(offset)
+                if generator is not None and generator.get_offset() == after:  # or another thread has drawn since
+                    generator.set_offset(before)
 
 
 def _key(form: Form, rows: int) -> tuple[Form, int, Any]:

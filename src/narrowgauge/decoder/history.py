@@ -9,18 +9,19 @@ from .step import Step
 from .store import Form, Store
 
 Optional = torch.Tensor | None
-HEADROOM = 512  # columns that a new store has to spare, at least
+HEADROOM = 1024  # tokens, over all rows, that are cheap to have to spare
+LEAST_GROWTH = 128  # in columns, since growing costs a copy and a capture
 
 
 class History:
     """It has `width` columns. `_real`, on the host, marks the first of those that hold a token, and the rest all do.
 
-    A new store comes from `supply`, with room for the `expected` columns if those are few beside the present ones.
+    A new store comes from `supply`. It has room for no more than the `expected` columns, unless the chat `continues`.
     """
 
     def __init__(self) -> None:
         self.supply: Callable[[Form, int, int], Store] = Store
-        self.expected = 0
+        self.expected, self.continues = 0, False
         self.clear()
 
     def clear(self) -> None:
@@ -44,14 +45,17 @@ class History:
         kept = real if kept is None else kept
         positions = (real.cumsum(1) - 1).clamp_min(0).gather(1, _real_first(kept))
         form = self.store.form
-        store = self.supply(form, len(rows), self._room(max(width, self.width)))
+        store = self._new_store(form, len(rows), max(width, self.width))
         store.take(self.store, rows.to(form.device), positions.to(form.device))
         self.store = store
         self._set(kept)
 
-    def _room(self, width: int) -> int:
-        ample = width + max(width // 2, HEADROOM)
-        return min(ample, self.expected) if self.expected >= width else ample
+    def _new_store(self, form: Form, batch: int, width: int) -> Store:
+        spare = HEADROOM // max(batch, 1)
+        room = width + max(width // 2, spare, LEAST_GROWTH)
+        if self.expected >= width:
+            room = min(room, self.expected + spare * self.continues)
+        return self.supply(form, batch, room)
 
     def _all_rows(self) -> torch.Tensor:
         return torch.arange(self.batch, device="cpu")
@@ -73,7 +77,7 @@ class History:
                 f"attention_mask has shape {list(mask.shape)}; it must be {wanted}, with the cached tokens"
             )
         if self.store is None or not self.width:
-            self.store, self.batch, self._real = self.supply(form, batch, self._room(new)), batch, None
+            self.store, self.batch, self._real = self._new_store(form, batch, new), batch, None
         elif (batch, form) != (self.batch, self.store.form):
             raise ValueError(f"the cache holds {self.batch} rows of {self.store.form}; it must hold {batch} of {form}")
         given = (
@@ -113,7 +117,7 @@ class History:
 
     def fill(self, form: Form, layers: Sequence[Sequence[torch.Tensor]], real: torch.Tensor) -> None:
         """From each layer's keys and values in that shape, which may lack their first columns."""
-        self.store, real = self.supply(form, len(real), self._room(real.shape[1])), real.bool().cpu()
+        self.store, real = self._new_store(form, len(real), real.shape[1]), real.bool().cpu()
         starts = torch.arange(len(real), device="cpu")[:, None] * self.store.capacity
         slots = torch.where(real, starts + real.cumsum(1) - 1, -1).to(form.device)
         for cache, (k, v) in zip(self.store.caches(len(real)), layers, strict=True):

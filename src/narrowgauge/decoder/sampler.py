@@ -13,6 +13,7 @@ class Sampling(NamedTuple):
     """In the order in which they apply."""
 
     penalty: float = 1.0  # of tokens that the row has seen
+    ignored: int | torch.Tensor = 0  # how many of each prompt's first tokens do not count as seen
     fewest: int = 0  # new tokens before a stop token may come
     draws: bool = False  # whether to sample, and not take the best
     temperature: float = 1.0
@@ -39,13 +40,16 @@ class Sampler:
     def begin(self, sampling: Sampling, prompts: torch.Tensor, stops: list[int], pad: int) -> None:
         """The stop tokens and the `pad` that follows one are within the vocabulary."""
         self.sampling, self._batch, self._pad = sampling, len(prompts), pad
-        penalty, fewest, _, temperature, top_k, top_p = sampling
+        penalty, ignored, fewest, _, temperature, top_k, top_p = sampling
         self.options.copy_(torch.tensor([penalty, temperature, top_k or 0, top_p or 0, fewest, pad], device="cpu"))
         self.marks.zero_()
         if stops:
             self.marks[:, stops] = STOP
         if penalty != 1:
-            self.marks[: len(prompts)].scatter_(1, prompts.long(), self.marks.gather(1, prompts.long()) | SEEN)
+            columns = torch.arange(prompts.shape[1], device=prompts.device)
+            counted = columns >= torch.as_tensor(ignored, device=prompts.device).view(-1, 1)
+            rows, columns = counted.expand_as(prompts).nonzero(as_tuple=True)
+            self.marks[rows, prompts[rows, columns].long()] |= SEEN
         self.counts.zero_()
         self.pads.fill_(-1)
 
@@ -73,7 +77,7 @@ class Sampler:
         self._plans[key](self, logits)
 
     def _plainly(self, logits: torch.Tensor) -> None:
-        penalty, fewest, draws, temperature, top_k, top_p = self.sampling
+        penalty, _, fewest, draws, temperature, top_k, top_p = self.sampling
         rows, step, scores = len(logits), int(self.counts[0]), logits.float()
         marks, pads = self.marks[:rows], self.pads[:rows]
         if penalty != 1:

@@ -7,7 +7,7 @@ import torch
 from ..attention.cache import KVCache
 from ..runtime.sizes import ceil_div, next_power_of_two
 
-CAPACITY_STEP = 256
+CAPACITY_STEPS = 32, 256  # for many rows and for few
 
 
 class Form(NamedTuple):
@@ -36,7 +36,8 @@ class Store:
 
     @torch.inference_mode(False)  # so that it can be written in either mode
     def __init__(self, form: Form, batch: int, tokens: int) -> None:
-        self.form, self.rows, self.capacity = form, bucket(batch), CAPACITY_STEP * ceil_div(tokens, CAPACITY_STEP)
+        step = max(CAPACITY_STEPS[0], CAPACITY_STEPS[1] // next_power_of_two(batch))
+        self.form, self.rows, self.capacity = form, bucket(batch), step * ceil_div(tokens, step)
         size, dtype = (self.rows, self.capacity, form.kv_heads, form.dim), form.stored or form.dtype
         self._caches = {
             self.rows: [KVCache.allocate(*size, dtype=dtype, device=form.device) for _ in range(form.layers)]

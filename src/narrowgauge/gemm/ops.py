@@ -52,7 +52,8 @@ def _linear(
     inputs: str = "auto",
 ) -> torch.Tensor:
     weight = unflatten_weight(codes, scales, zeros, columns, form)
-    return dispatch.run(x, weight, bias, residual, None, (activation, gated, combine, post), inputs, dtype)
+    result = dispatch.run(x, weight, bias, residual, None, (activation, gated, combine, post), inputs, dtype)
+    return result.detach()  # autograd would let no one write to a view
 
 
 @_linear.register_fake

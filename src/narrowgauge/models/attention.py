@@ -1,7 +1,7 @@
 """The attention implementation "narrowgauge". With any cache but ours it is transformers' SDPA."""
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -9,7 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..decoder.history import arrange
-from ..decoder.step import Sight
+from ..decoder.step import Sight, Step
 from ..decoder.store import Form
 from .cache import Arrival
 
@@ -37,6 +37,20 @@ def attend(module: Any, query: torch.Tensor, key: Any, value: Any, attention_mas
     return _attend_to_cache(module, query, key, attention_mask, options), None
 
 
+class _WithoutGradient(torch.autograd.Function):
+    """Inference often runs with gradients on, so it is only the backward pass that raises."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, step: Step, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sight: Sight
+    ) -> Any:
+        return step.attend(layer, q, k, v, None, sight)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> NoReturn:
+        raise NotImplementedError("narrowgauge's cache has no gradients; train with no cache, or with a DynamicCache")
+
+
 @torch.compiler.disable
 def _attend_to_cache(module: Any, query: torch.Tensor, arrival: Arrival, mask: Any, options: Any) -> torch.Tensor:
     cache, layer, k, v = arrival
@@ -50,7 +64,7 @@ def _attend_to_cache(module: Any, query: torch.Tensor, arrival: Arrival, mask: A
     step, order, _ = cache.history.pending
     sight = Sight(options.get("scaling"), options.get("sliding_window"), options.get("softcap"))
     q, k, v = (arrange(heads.transpose(1, 2), order) for heads in (query, k, v))
-    mixed = arrange(step.attend(layer, q, k, v, None, sight), order, back=True)
+    mixed = arrange(_WithoutGradient.apply(step, layer, q, k, v, sight), order, back=True)
     if layer == len(cache) - 1:
         cache.history.end()
     return mixed

@@ -1,5 +1,6 @@
 """`Cache`: our keys and values behind transformers' interface."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -35,6 +36,8 @@ class _Layer(transformers.CacheLayerMixin):
 
     keys = property(lambda self: self._read(0), doc="A copy, as transformers' own layers hold them.")
     values = property(lambda self: self._read(1))
+    dtype = property(lambda self: self._history.store and self._history.store.form.dtype)
+    device = property(lambda self: self._history.store and self._history.store.form.device)
     is_initialized = property(lambda self: self._history.width > 0)
 
     def get_seq_length(self) -> int:
@@ -73,6 +76,10 @@ class Cache(transformers.Cache):
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         return (Arrival(self, layer_idx, key_states, value_states),) * 2
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        """As a DynamicCache does, so that one can be made from this."""
+        return ((layer.keys, layer.values, None) for layer in self.layers)
 
     def reset(self) -> None:
         self.history.clear()

@@ -56,7 +56,9 @@ def _our_loop(
     choices = read_sampling(processors, criteria, config, prompt, model.lm_head.out_features)
     inputs = {name: value for name, value in arguments.items() if name not in ("streamer", "synced_gpus", "tokenizer")}
     logits = model._prefill(input_ids, config, inputs).logits[:, -1].contiguous()
-    sequences = session.sample(input_ids, logits, criteria.max_length - prompt, *choices, arguments.get("streamer"))
+    sequences = session.sample(
+        input_ids, logits, max(criteria.max_length - prompt, 1), *choices, arguments.get("streamer")
+    )
     if not config.return_dict_in_generate:
         return sequences
     return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE: session.cache})
@@ -72,7 +74,7 @@ def _on_fused_pass(loop: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:  # fmt: skip
         given = input_ids, logits_processor, stopping_criteria, generation_config
         try:
-            check_inputs(input_ids, generation_config, arguments, not samples)
+            check_inputs(model, input_ids, generation_config, arguments, not samples)
             session = Session(model, _engine(model), generation_config, arguments)
         except Obstacle as obstacle:
             _say_once(str(obstacle))
@@ -86,6 +88,8 @@ def _on_fused_pass(loop: Callable[..., Any]) -> Callable[..., Any]:
                     return session.result(_our_loop(session, *given, arguments))
                 if loop.__name__ == "_assisted_decoding":
                     _say_once("drafts")
+                    if session.cache.get_seq_length() < input_ids.shape[1]:
+                        session.cache.reset()  # that loop feeds the whole prompt, whatever is cached
             except Obstacle as obstacle:
                 _say_once(str(obstacle))
             return session.result(loop(model, *given, **arguments))

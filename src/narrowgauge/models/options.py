@@ -6,6 +6,7 @@ import torch
 import transformers as hf
 
 from ..decoder.sampler import Sampling
+from .attention import IMPLEMENTATION
 from .cache import Cache
 from .describe import Obstacle
 
@@ -14,7 +15,7 @@ UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_k
 UNDERSTOOD |= {"inputs_tensor", "assistant_model", "assistant_tokenizer"}
 # In the order in which they must come, each with what it sets.
 PROCESSORS: dict[type, Any] = {
-    hf.RepetitionPenaltyLogitsProcessor: lambda p, prompt: {"penalty": p.penalty},
+    hf.RepetitionPenaltyLogitsProcessor: lambda p, prompt: {"penalty": p.penalty, "ignored": _ignored(p, prompt)},
     hf.MinLengthLogitsProcessor: lambda p, prompt: {"fewest": p.min_length - prompt},
     hf.MinNewTokensLengthLogitsProcessor: lambda p, prompt: {"fewest": p.min_new_tokens},
     hf.TemperatureLogitsWarper: lambda p, prompt: {"temperature": p.temperature},
@@ -23,10 +24,15 @@ PROCESSORS: dict[type, Any] = {
 }
 
 
-def check_inputs(input_ids: torch.Tensor, config: Any, arguments: dict[str, Any], reorders: bool) -> None:
+def check_inputs(model: Any, input_ids: torch.Tensor, config: Any, arguments: dict[str, Any], reorders: bool) -> None:
     """`reorders` is whether the loop does more to the cache than add to it."""
     for name, value in arguments.items():
-        blank = value is None or value is False or (name == "token_type_ids" and not value.any())
+        blank = (
+            value is None
+            or value is False
+            or (isinstance(value, dict) and not any(value.values()))
+            or (name == "token_type_ids" and not value.any())
+        )
         if name not in UNDERSTOOD and not blank:
             raise Obstacle(name)
     cache, mask, positions = (arguments.get(name) for name in (CACHE, "attention_mask", "position_ids"))
@@ -35,8 +41,8 @@ def check_inputs(input_ids: torch.Tensor, config: Any, arguments: dict[str, Any]
     if not isinstance(cache, Cache):
         if type(cache) is not hf.DynamicCache or cache.offloading:
             raise Obstacle(f"a {type(cache).__name__}" if type(cache) is not hf.DynamicCache else "an offloaded cache")
-        if reorders and is_users(cache):
-            raise Obstacle("a DynamicCache that was passed in beside beams or drafts")
+        if reorders and must_stay(cache, model, config):
+            raise Obstacle("a DynamicCache beside beams or drafts")
     real = None if mask is None else mask.bool().cpu()
     if real is not None and not real[:, -1].all():
         raise Obstacle("padding on the right")
@@ -46,8 +52,10 @@ def check_inputs(input_ids: torch.Tensor, config: Any, arguments: dict[str, Any]
             raise Obstacle("position_ids")
 
 
-def is_users(cache: Any) -> bool:
-    return bool(getattr(cache, "_is_user_defined", False))
+def must_stay(cache: Any, model: Any, config: Any) -> bool:
+    """Whether it is not ours and cannot become so: the caller has it, or gets it for an attention that is not ours."""
+    handed_back = config.return_dict_in_generate and model.get_decoder().config._attn_implementation != IMPLEMENTATION
+    return not isinstance(cache, Cache) and bool(handed_back or getattr(cache, "_is_user_defined", False))
 
 
 def read_sampling(
@@ -77,13 +85,16 @@ def read_sampling(
     return sampling, [token for token in stops if 0 <= token < vocabulary], pad
 
 
+def _ignored(penalty: Any, prompt: int) -> int | torch.Tensor:
+    ignored = 0 if penalty.prompt_ignore_length is None else penalty.prompt_ignore_length
+    if (torch.as_tensor(ignored) > prompt).any():
+        raise Obstacle("a repetition penalty that ignores new tokens")
+    return ignored
+
+
 def _is_plain(processor: Any, stops: list[int], prompt: int) -> bool:
     """As `generate` makes it. A caller's own may have other settings."""
-    usual = {"filter_value": -torch.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
-    usual["prompt_length_to_skip"] = prompt
-    if any(
-        getattr(processor, name, value) is not value and getattr(processor, name) != value
-        for name, value in usual.items()
-    ):
+    usual = {"filter_value": -torch.inf, "min_tokens_to_keep": 1, "prompt_length_to_skip": prompt}
+    if any(getattr(processor, name, value) != value for name, value in usual.items()):
         return False
     return not hasattr(processor, "eos_token_id") or processor.eos_token_id.flatten().tolist() == stops

@@ -25,11 +25,11 @@ def rewire(model: Model) -> Model:
     from . import attention, generation
 
     vars(model).pop(generation.ENGINE, None)
-    _extend(model, _model_methods)
+    first = _extend(model, _model_methods)
     attention.register()
     anything: Any = model
     base, own = anything.get_decoder(), "sdpa" if anything._supports_sdpa else "eager"
-    if base.config._attn_implementation == own:  # any other was asked for
+    if first and base.config._attn_implementation == own:  # any other was asked for
         base.config._attn_implementation = attention.IMPLEMENTATION
     # Joining a layer or a weight that is used twice would end its sharing.
     plain = [layer for _, layer in model.named_modules(remove_duplicate=False) if type(layer) is QuantizedLinear]
@@ -47,9 +47,11 @@ def rewire(model: Model) -> Model:
     return model
 
 
-def _extend(module: Any, methods: Callable[[Any], dict[str, Any]]) -> None:
-    if "_narrowgauge_base" not in vars(type(module)):
+def _extend(module: Any, methods: Callable[[Any], dict[str, Any]]) -> bool:
+    """Whether it had not been yet."""
+    if plain := "_narrowgauge_base" not in vars(type(module)):
         module.__class__ = _subclass(module.__class__, methods)
+    return plain
 
 
 @cache

@@ -11,30 +11,27 @@ from ..decoder.sampler import Sampling
 from ..decoder.store import Store
 from .cache import Cache
 from .finite import not_finite
-from .options import CACHE, is_users
+from .options import CACHE, must_stay
 
 
 class Session:
-    """A caller's DynamicCache is copied into one of ours, and gets the new tokens at the end."""
+    """A DynamicCache that must stay one is copied into one of ours, and gets the new tokens at the end."""
 
     def __init__(self, model: Any, engine: Engine, config: Any, arguments: dict[str, Any]) -> None:
         self.model, self._engine, self._config, given = model, engine, config, arguments[CACHE]
         self.cache = given if isinstance(given, Cache) else Cache(model.config)
-        self._foreign = given if given is not self.cache and is_users(given) else None
+        self._foreign = given if must_stay(given, model, config) else None
         self._returned = given is self.cache or (config.return_dict_in_generate and self._foreign is None)
-        self._form, self._mask, self._steady = (
-            self.cache.form(engine.decoder.form),
-            arguments.get("attention_mask"),
-            False,
-        )
-        self._start = given.get_seq_length()
+        self._form, self._mask = self.cache.form(engine.decoder.form), arguments.get("attention_mask")
+        self._start, self._steady = given.get_seq_length(), False
 
     def __enter__(self) -> "Session":
         history = self.cache.history
-        # A cache that is handed back may well get another turn.
-        history.supply, history.expected = self._engine.supply, 0 if self._returned else self._config.max_length or 0
+        history.crop(history.width)  # an interrupted step may have counted its token on the device
+        history.supply, history.expected = self._engine.supply, self._config.max_length or 0
+        history.continues = self._returned
         if self._foreign is not None and self._start:
-            layers = [(layer.keys, layer.values) for layer in self._foreign.layers]
+            layers = [(layer.keys, layer.values) for layer in self._foreign.layers[: self._form.layers]]
             whole = torch.ones(len(layers[0][0]), self._start, device="cpu")
             history.fill(self._form, layers, whole if self._mask is None else self._mask[:, : self._start])
         self.cache.session = self
@@ -44,7 +41,7 @@ class Session:
         history = self.cache.history
         self.cache.session, history.supply, history.expected = None, Store, 0
         if self._foreign is not None and error is None:
-            for layer in range(len(self.cache)):
+            for layer in range(self._form.layers):
                 self._foreign.update(*history.columns(layer, self._start), layer)
         if not self._returned and history.store is not None and error is None:
             self._engine.recycle(history.store)
@@ -55,6 +52,7 @@ class Session:
             outcome[CACHE] = self._foreign
         return outcome
 
+    @torch.compiler.disable
     def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, logits_to_keep: int = 0, **_: Any) -> Any:
         # After the prompt a mask only gains ones, and reading it would wait for the device.
         mask = None if self._steady else attention_mask

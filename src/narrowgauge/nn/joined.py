@@ -85,7 +85,9 @@ class JoinedLinear(QuantizedLinear):
             self.weight = self.weight
             return self.forward(input, **options)
         output = self.join.outputs(input)[self.index]
-        return output.contiguous() if self.join.sharing is None else output
+        # Adapters and hooks may write to it, which autograd allows to no share of a tensor.
+        alone = self.join.sharing is None or output.requires_grad
+        return output.clone(memory_format=torch.contiguous_format) if alone else output
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> QuantizedLinear:
         device = self.join.weight.device

@@ -7,13 +7,23 @@ from typing import Any
 
 import torch
 
-CAPTURING = threading.Lock()  # PyTorch lets no thread draw random numbers during a capture
+CAPTURING = threading.Lock()  # captures share a stream, and set the generator aside for a moment
 
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all graphs, because cuBLAS keeps a workspace for each stream that it meets."""
     return torch.cuda.Stream(device)
+
+
+def _begin(graph: torch.cuda.CUDAGraph, generator: torch.Generator) -> None:
+    """A capture locks the generator's state against other threads, so it is shown a copy. It draws nothing itself."""
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        graph.capture_begin(capture_error_mode="thread_local")
+    finally:
+        generator.graphsafe_set_state(state)
 
 
 class Replay:
@@ -34,7 +44,7 @@ class Replay:
         # Outside inference mode, or the generator's state could not be written in any other.
         with CAPTURING, torch.cuda.stream(_side_stream(device)), torch.inference_mode(False), torch.no_grad():
             torch.cuda.current_blas_handle()  # or its workspace would pin the graph's memory for good
-            graph.capture_begin(capture_error_mode="thread_local")
+            _begin(graph, torch.cuda.default_generators[device.index])
             try:
                 self._result = function()
             finally:
