@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from compile_only import CARDS, compile_only, misencoded_copies, spilled_bytes
+from compile_only import CARDS, blank_fp8, compile_only, misencoded_copies, spilled_bytes
 
 import narrowgauge as ng
 from narrowgauge.decoder.norm_launches import ChooseExperts, Normalize, NormalizeHeads
@@ -13,6 +13,7 @@ from narrowgauge.decoder.sampler import Sampler, Sampling
 from narrowgauge.decoder.sampler_launches import Choose
 from narrowgauge.gemm.cuda import Plan
 from narrowgauge.gemm.epilogue import Epilogue
+from narrowgauge.gemm.fp8.cuda import Product
 from narrowgauge.runtime.card import RESERVED_BYTES
 
 
@@ -48,3 +49,12 @@ def test_a_folded_norm(capability, bits, rows, height):
     (kernel,) = kernels
     assert not spilled_bytes(kernel) and not misencoded_copies(kernel)
     assert kernel.shared_bytes + RESERVED_BYTES <= CARDS[capability].shared_bytes
+
+
+@pytest.mark.parametrize(("rows", "height"), [(1, 6144), (4, 28672)])
+def test_a_norm_folded_into_an_fp8_product(rows, height):
+    x, weight = blank(rows, 4096), blank_fp8(height, 4096, block=(128, 128))
+    with compile_only(90) as kernels:
+        product = Product(x, weight, (rows, height), x.dtype, Epilogue(), flat=True, eps=1e-6)
+        product(x, x[0], weight.data, weight.scales, None, None, None, None)
+    assert not spilled_bytes(kernels[0]) and not misencoded_copies(kernels[0])

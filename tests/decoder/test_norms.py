@@ -4,6 +4,7 @@ import torch
 import narrowgauge as ng
 from narrowgauge.decoder.norms import Norm, Router, add_and_normalize, normalize, normalize_heads, route
 from narrowgauge.decoder.products import Affine, Experts, add_experts, project
+from narrowgauge.nn.config import config_for
 
 BF16 = torch.bfloat16
 DTYPES = [BF16, torch.float16]
@@ -69,13 +70,19 @@ def test_routing(device, tokens, experts, top_k, renormalizes):
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize(
-    ("bits", "height", "width", "activation"), [(4, 6144, 4096, None), (8, 200, 584, "silu"), (4, 9984, 3584, "silu")]
+    ("weights", "height", "width", "activation"),
+    [
+        ("int4", 6144, 4096, None),
+        ("fp8", 6144, 4096, None),
+        ("fp8", 200, 584, "silu"),
+        ("int8", 200, 584, "silu"),
+        ("int4", 9984, 3584, "silu"),
+    ],
 )
-def test_a_norm_in_front_of_a_product(device, tokens, bits, height, width, activation):
+def test_a_norm_in_front_of_a_product(device, tokens, weights, height, width, activation):
     height = height if device == "cuda" else 208
-    weight = ng.quantize_weight(
-        random(height, width, device=device, scale=0.02), bits=bits, group_size=128 if bits == 4 else None
-    )
+    dense = random(height, width, device=device, scale=0.02)
+    weight = config_for(weights, dense.shape).quantize(dense)
     x = random(tokens, width, device=device) * torch.logspace(-2, 4, tokens, device=device, dtype=BF16)[:, None]
     norm, bias = random_norm(width, device), random(height, device=device)
     exact = exact_norm(x, norm) @ weight.dequantize().double().T + bias

@@ -28,11 +28,20 @@ class Experts(NamedTuple):
     activation: str
 
 
-def _plan_normed(x: torch.Tensor, weight: IntWeight, bias: Optional, activation: str | None, eps: float) -> Any:
-    from ..gemm import cuda  # Triton is slow to import, and only Linux has it
+def _plan_normed(x: torch.Tensor, weight: Weight, bias: Optional, activation: str | None, eps: float) -> Any:
+    """A function of x, the weight, the bias and the gains, or None if the norm must be a launch of its own."""
+    from ..gemm import config, cuda  # Triton is slow to import, and only Linux has it
+    from ..gemm.fp8.cuda import Product
 
+    if x.dtype != torch.bfloat16 or len(x) > config.NORMED_ROWS or getattr(weight, "columns", None) is not None:
+        return None
     epilogue = Epilogue(activation, activation is not None)
-    return cuda.Plan(x, weight, bias, None, None, epilogue, x.dtype, eps) if cuda.folds_norm(x, weight) else None
+    if isinstance(weight, IntWeight):
+        plan = cuda.Plan(x, weight, bias, None, None, epilogue, x.dtype, eps)
+        return lambda x, weight, bias, gains: plan(x, weight, bias, None, None, gains)
+    shape = len(x), weight.shape[0] >> epilogue.gated
+    product = Product(x, weight, shape, x.dtype, epilogue, bias=bias, flat=True, eps=eps)
+    return lambda x, weight, bias, gains: product(x, gains, weight.data, weight.scales, None, bias, None, None)
 
 
 def _plan_experts(x: torch.Tensor, experts: Experts, ids: torch.Tensor, shares: torch.Tensor) -> Any:
@@ -53,10 +62,10 @@ def project(
     # Off the GPU, the fast products have no epilogue.
     fused = len(parts) == 1 and x.is_cuda and not isinstance(weight, torch.Tensor)
     if norm is not None:
-        if fused and isinstance(weight, IntWeight) and not norm.offset:
+        if fused and not isinstance(weight, torch.Tensor) and not norm.offset:
             key = kinds((x, bias)), weight.kind, activation, norm.eps
             if (plan := _normed.find(key, x, weight, bias, activation, norm.eps)) is not None:
-                return plan(x, weight, bias, None, None, norm.gains)
+                return plan(x, weight, bias, norm.gains)
         x = normalize(x, norm)
     if fused:
         return linear(x, weight, bias, activation=activation, gated=gated, residual=residual)  # type: ignore[arg-type]

@@ -22,7 +22,7 @@ MAX_ROWS = 1 << 30
 class Plan(cards.OnDevice):
     """Everything about a call that its operands' shapes, strides, dtypes and alignment decide.
 
-    With an `eps`, calls also give the gains of an RMSNorm that x passes first: see `folds_norm`.
+    With an `eps`, calls also give the gains of an RMSNorm that x passes first. Only the few-rows kernel can.
     """
 
     def __init__(
@@ -117,10 +117,6 @@ class Plan(cards.OnDevice):
             target += gains.data_ptr(), self._eps or 0.0
         self._launch(cards.current_stream(self._device), x.data_ptr(), planes, target)
         return result if out is None or out is result else out.copy_(result)
-
-
-def folds_norm(x: torch.Tensor, weight: IntWeight) -> bool:
-    return x.dtype == torch.bfloat16 and len(x) <= config.NORMED_ROWS and weight.columns is None
 
 
 def _aligned(tensor: torch.Tensor, stride: int | None) -> bool:

@@ -39,7 +39,7 @@ def stage_address(stage: gl.tensor, warp: gl.tensor, S: gl.constexpr) -> gl.tens
 def multiply_tile(
     inputs: gl.tuple, weight: gl.tuple, width: gl.tensor, corner: gl.tuple, admit_step: gl.tensor, target: Target,
     COPY_INPUTS: gl.constexpr, COPY_WEIGHTS: gl.constexpr, MULTIPLY: gl.constexpr, GAIN: gl.constexpr,
-    DECODER: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr, norm: gl.tuple,
+    DECODER: gl.constexpr, FINISH: gl.constexpr, S: gl.constexpr, norm: gl.tuple, TWIST: gl.constexpr,
 ) -> None:  # fmt: skip
     """`corner` is the first token, the end of the tokens and the first strip. The three functions each do one step."""
     TOKENS: gl.constexpr = max(S.tokens, 8)
@@ -78,7 +78,7 @@ def multiply_tile(
         if step == admit_step:
             admit_next_kernel(S.overlap)
         if len(norm):
-            squares = apply_gains(squares, stage, stage_address, S)
+            squares = apply_gains(squares, stage, stage_address, TWIST, S)
         sums = MULTIPLY(sums, inputs, weight, stage, DECODER, S)
         if step + S.stages < steps:
             warp_memory.converge()

@@ -58,6 +58,12 @@ def _copy_inputs(inputs: gl.tuple, step: gl.tensor, stage: gl.tensor, DECODER: g
 
 
 @gluon.jit
+def _twist(token: gl.tensor) -> gl.tensor:
+    """That swizzle, in bytes."""
+    return token % 8 * 16
+
+
+@gluon.jit
 def _read_inputs(
     stage: gl.tensor, GROUP: gl.constexpr, DTYPE: gl.constexpr, B: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
@@ -134,7 +140,7 @@ def few_rows(
     admit_next_kernel(S.overlap and S.early)
     multiply_tile(
         (x, token, ()), (words, scales, zeros, first), x.width, corner, admit_step, target,
-        _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S, norm,
+        _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S, norm, _twist,
     )  # fmt: skip
 
 
@@ -161,7 +167,7 @@ def few_rows_of_experts(
             (Matrix(x.start, x.stride, token_end, x.width), token, sources),
             (matrix_of(words, expert), matrix_of(scales, expert), matrix_of(zeros, expert), first),
             x.width, (token, token_end, first), admit_step, target_of_expert(target, expert, FINISH),
-            _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S, (),
+            _copy_inputs, _copy_weights, _multiply, gain(x.start.dtype.element_ty), DECODER, FINISH, S, (), _twist,
         )  # fmt: skip
     elif gl.program_id(0) == 0:  # or a launch without rows could end before the previous one
         await_previous_kernel(S.overlap)

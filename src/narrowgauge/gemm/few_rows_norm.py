@@ -36,15 +36,17 @@ def copy_gains(
 
 
 @gluon.jit
-def apply_gains(squares: gl.tensor, stage: gl.tensor, ADDRESS: gl.constexpr, S: gl.constexpr) -> gl.tensor:
-    """Multiply a stage's x in place, and add to each lane's sums of its squares."""
+def apply_gains(
+    squares: gl.tensor, stage: gl.tensor, ADDRESS: gl.constexpr, TWIST: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
+    """Multiply a stage's x in place, and add to each lane's sums of its squares. TWIST is a row's swizzle."""
     LAYOUT: gl.constexpr = _by_lane(S.warps)
     start, token, byte = (
         ADDRESS(stage, axis(0, S.warps, LAYOUT), S),
         axis(1, S.tokens, LAYOUT),
         2 * axis(2, S.run, LAYOUT),
     )
-    places = start + S.x_offset + token * (2 * S.run) + (byte ^ token * 16)
+    places = start + S.x_offset + token * (2 * S.run) + (byte ^ TWIST(token))
     x, gains = warp_memory.load(places, gl.bfloat16, 4), warp_memory.load(start + S.gains_offset + byte, gl.bfloat16, 4)
     warp_memory.store(places, x * gains, True, 4)
     warp_memory.converge()

@@ -62,9 +62,9 @@ def fitted(
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
+def choose(problem: Problem, shape: Shape, card: Card, normed: bool = False) -> FewRows | Tiled:
     """`shape.rows` is a bucket, of each group's rows."""
-    wide, weight = problem.formats.x_scales is None, _as_product(problem, shape)
+    wide, weight = problem.formats.x_scales is None, _as_product(problem, shape)._replace(normed=normed)
     if problem.ragged:
         return fitted(problem, card, 128, 128, swapped=False, warpgroups=2)
     if problem.owned or (problem.counted and (not card.hopper or (wide and shape.rows <= 4 and shape.width >= 2048))):
@@ -76,7 +76,7 @@ def choose(problem: Problem, shape: Shape, card: Card) -> FewRows | Tiled:
         and shape.width > 4096
         and shape.rows * ceil_div(weight.strips, card.processors) <= 8
     )
-    if few or not card.hopper:
+    if few or normed or not card.hopper:
         return common.few_rows(min(shape.rows, 16), weight, card)
     if problem.counted:
         return _for_counts(problem, shape, card)

@@ -44,7 +44,7 @@ class Product(cards.OnDevice):
         self, a: FP8Tensor | torch.Tensor, b: FP8Tensor, shape: Sequence[int], dtype: torch.dtype, epilogue: Epilogue,
         *, counts: Optional = None, zero_unused: bool = False, bias: Optional = None, residual: Optional = None,
         out: Optional = None, flat: bool = False, routed: Routed | None = None, depth: int | None = None,
-        makes_room: bool = False,
+        makes_room: bool = False, eps: float | None = None,
     ) -> None:  # fmt: skip
         self._device, self._result, self._flat = b.device.index, (*dense_size(shape), dtype), flat
         self._copied: list[tuple[int, int]] = []
@@ -64,7 +64,7 @@ class Product(cards.OnDevice):
         residual = None if residual is None else self._fit("residual", residual, False)
         sink = Sink(result, bias, residual, bias_rows, epilogue, zero_unused)
         division = Rows(counts, len(a.shape) == 2, routed, depth, makes_room)
-        self._bound, zeroes = launches.bind(self._device, x, w, settled, division, sink)
+        self._bound, zeroes = launches.bind(self._device, x, w, settled, division, sink, eps)
         self._clears = zero_unused and not zeroes
 
     def _fit(self, name: str, tensor: torch.Tensor, codes: bool) -> torch.Tensor:

@@ -11,7 +11,7 @@ from ...formats.fp8_format import BLOCK, Block
 from ...formats.routed import Routed
 from ...formats.split_tensor import ALIGNMENT
 from ...runtime import card as cards
-from ...runtime.binding import Bound, ByteMap, Number, address, integer, stride
+from ...runtime.binding import Bound, ByteMap, Number, address, integer, real, stride
 from ...runtime.launch import Scalar
 from ...runtime.scratch import Scratch
 from ...runtime.sizes import ceil_div
@@ -127,8 +127,10 @@ def _groups(division: Rows, shape: Shape) -> Groups:
     return Groups((), number, integer(shape.rows), (), Groups(counts, number, integer(division.depth)), integer(1))
 
 
-def bind(device: int, x: Side, w: Side, settled: bool, division: Rows, sink: Sink) -> tuple[Bound, bool]:
-    """The launch, and whether it can zero the unused rows itself."""
+def bind(
+    device: int, x: Side, w: Side, settled: bool, division: Rows, sink: Sink, eps: float | None
+) -> tuple[Bound, bool]:
+    """The launch, and whether it can zero the unused rows itself. With an `eps`, x's scales are an RMSNorm's gains."""
     out, bias, residual, bias_rows, epilogue, zero_unused = sink
     card, rows, (_, height, width) = cards.card(device), out.shape[1], w.codes.shape
     routed, ragged = division.routed, division.depth is not None
@@ -142,7 +144,7 @@ def bind(device: int, x: Side, w: Side, settled: bool, division: Rows, sink: Sin
     schedule = bool(routed and routed.share), bool(routed and routed.ids), ragged
     problem = Problem(formats, bool(epilogue.gated), by_row, out.itemsize, aligned, counted, dense_scales, *schedule)
     shape = Shape(max(len(out), len(w.codes)), rows, height, width)
-    settings = config.choose(problem, shape._replace(rows=config.bucket(problem, shape)), card)
+    settings = config.choose(problem, shape._replace(rows=config.bucket(problem, shape)), card, eps is not None)
     finish = Finish(
         channel_scales=False,
         bias=None if bias is None else "matrix" if bias_rows else "vector",
@@ -160,7 +162,8 @@ def bind(device: int, x: Side, w: Side, settled: bool, division: Rows, sink: Sin
     )
     if isinstance(settings, FewRows):
         blocks, admit_step = config.few_rows_grid(settings, problem, shape, card)
-        arguments = *operands, integer(admit_step), *target
+        norm = () if eps is None else (address("x_scales", x.codes.dtype, True), real(eps))
+        arguments = *operands, integer(admit_step), *target, norm
         return Bound(few_rows_fp8, device, arguments, settings, blocks, Tensors._fields, None, (formats, finish)), False
     clusters, work = config.tiled_grid(settings, shape, card, division.makes_room)
     sharing = clusters * bool(work.shared_tiles)

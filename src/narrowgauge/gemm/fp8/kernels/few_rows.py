@@ -117,8 +117,8 @@ def _multiply(
 @gluon.jit
 def few_rows_fp8(
     x: Operand, w: Operand, groups: Groups, width: gl.tensor, settled: gl.tensor,
-    admit_step: gl.tensor, target: Target, group_stride: gl.tensor, F: gl.constexpr, FINISH: gl.constexpr,
-    S: gl.constexpr,
+    admit_step: gl.tensor, target: Target, group_stride: gl.tensor, norm: gl.tuple, F: gl.constexpr,
+    FINISH: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """A `settled` weight may be read early. Of any other, what first fills the ring is prefetched."""
     admit_next_kernel(S.overlap and S.early)
@@ -140,7 +140,7 @@ def few_rows_fp8(
         multiply_tile(
             inputs, weight, width, (token, token_end, first), admit_step,
             target_of_group(target, group, group_stride), _copy_inputs, _copy_weights, _multiply, 1.0, F, FINISH, S,
-            (),
+            norm, _twist,
         )  # fmt: skip
     elif gl.program_id(0) == 0:  # or a launch without rows could end before the previous one
         await_previous_kernel(S.overlap)
