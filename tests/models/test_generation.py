@@ -295,7 +295,8 @@ def test_another_thread_draws_random_numbers_during_a_capture(monkeypatch):
 
 def test_a_cache_is_sound_after_an_interruption(device, monkeypatch):
     model, ids, run_layers = quantized("llama", device), prompts(8, device=device)["input_ids"], engine.run_layers
-    whole, cache = model.generate(ids, max_new_tokens=8), Cache(model.config, "int8")
+    cache, undisturbed = (Cache(model.config, "int8") for _ in range(2))
+    longer = model.generate(ids, max_new_tokens=1, **{CACHE: undisturbed})
 
     def interrupt(embedded, *rest):
         if embedded.shape[1] == 1:
@@ -305,8 +306,8 @@ def test_a_cache_is_sound_after_an_interruption(device, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(engine, "run_layers", interrupt)
         model.generate(ids, max_new_tokens=8, **{CACHE: cache})
-    resumed = model.generate(whole[:, :9], max_new_tokens=7, **LOGITS, **{CACHE: cache})
-    assert_logits_agree(model, resumed.sequences, torch.ones_like(whole[:, :9]), resumed.logits, 2**-6)
+    ours, expected = (model.generate(longer, max_new_tokens=7, **LOGITS, **{CACHE: c}) for c in (cache, undisturbed))
+    torch.testing.assert_close(ours.logits, expected.logits, rtol=0, atol=0)
 
 
 def test_a_wide_batch_of_short_rows_takes_little_memory():
