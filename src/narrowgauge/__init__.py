@@ -1,6 +1,6 @@
 """Low-precision LLM kernels in Python."""
 
-from . import nn, reference
+from . import nn, parallel, reference
 from .attention.api import attention, merge_attention
 from .attention.cache import KVCache
 from .attention.rope import Rope
@@ -36,6 +36,7 @@ __all__ = [
     "merge_attention",
     "moe",
     "nn",
+    "parallel",
     "permute",
     "quantize_fp8",
     "quantize_model",

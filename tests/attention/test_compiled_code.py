@@ -93,3 +93,9 @@ def test_the_small_kernels_are_portable(capability):
         cuda_merge.Merge(outs, stats, 0, 2.0, 1.0)(outs, stats)
     assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0, 0]
     assert sass(kernels[2]).count("LDG.E.EF.128") == 8
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_shard(capability):
+    (kernel,) = compile_attention(capability, fused=True, shard=ng.parallel.Shard(1, 8, 64))
+    assert capability != 90 or spilled_bytes(kernel) == 0

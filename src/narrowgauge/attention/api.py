@@ -10,6 +10,7 @@ from .cache import KVCache, storage_of
 from .checks import check_attention, check_merge, pair, refuse_gradients
 from .operands import Operands, Optional, Options
 from .rope import Rope, unpack
+from .shard import Shard
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -30,8 +31,10 @@ def attention(
     append: Pair | None = None,
     rope: Rope | None = None,
     out_scale: float | Optional = None,
+    shard: Shard | None = None,
     return_lse: bool = False,
     out: Optional = None,
+    lse_out: Optional = None,
 ) -> torch.Tensor | Pair:
     """Each row's new tokens attend to its cached ones, which end with them. A row with a bad length or page gives NaN.
 
@@ -49,22 +52,25 @@ def attention(
         append: The new tokens' k and v, to be stored first.
         rope: Rotates q, and the appended k.
         out_scale: Makes the result FP8 e4m3, divided by this number or fp32 tensor.
+        shard: The part of each sequence that the cache holds. Lengths, windows and positions are of the whole.
         return_lse: Also return the log-sum-exp: fp32, base e, of shape `q.shape[:-1]`.
         out: Where to put the result.
+        lse_out: Where to put the log-sum-exp.
     """
     storage = storage_of(cache)
     operands, options = describe(
         q, lengths, scale, window, sinks, softcap, mask, q_offsets, beam_table, shared_lengths, append, rope, out_scale,
-        return_lse,
+        shard, return_lse or lse_out is not None,
     )  # fmt: skip
-    given = [t for t in (*operands, *storage, out) if t is not None]
+    given = [t for t in (*operands, *storage, out, lse_out) if t is not None]
     refuse_gradients("attention", *given)
     if not needs_dispatcher(*given):
-        result, lse = dispatch.attend(storage, cache._kind, operands, options, out)
+        result, lse = dispatch.attend(storage, cache._kind, operands, options, out, lse_out)
     else:
-        check_attention(storage, operands, options, out)
+        check_attention(storage, operands, options, out, lse_out)
         op = ops.attend if append is None else ops.append_and_attend
-        result, lse = op(*storage, list(operands), *options[:-1])
+        result, lse = op(*storage, list(operands), *options[:-2], shard and list(shard))
+        lse = lse if lse_out is None else lse_out.copy_(lse)
         result = result if out is None else out.copy_(result)
     return (result, lse) if return_lse else result
 
@@ -83,15 +89,19 @@ def describe(
     append: Pair | None = None,
     rope: Rope | None = None,
     out_scale: float | Optional = None,
+    shard: Shard | None = None,
     return_lse: bool = False,
 ) -> tuple[Operands, Options]:
     new_k, new_v = (None, None) if append is None else pair("append", append)
     (cos, sin, positions), style = unpack(rope)
     factor = None if out_scale is None or isinstance(out_scale, torch.Tensor) else out_scale
     factors = out_scale if factor is None else None
+    if isinstance(shard, Shard) and shard.rank:  # or the merge would count them once for each rank
+        sinks = None
     tensors = q, lengths, sinks, mask, q_offsets, beam_table, shared_lengths, factors, new_k, new_v, cos, sin, positions
+    options = scale, window, softcap, factor, style, shard, return_lse
     # Without the records' constructors, which would take a tenth of a call's host time.
-    return tuple.__new__(Operands, tensors), tuple.__new__(Options, (scale, window, softcap, factor, style, return_lse))
+    return tuple.__new__(Operands, tensors), tuple.__new__(Options, options)
 
 
 def merge_attention(

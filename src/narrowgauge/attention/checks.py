@@ -8,7 +8,9 @@ import torch
 from ..formats.int_format import FLOATS
 from ..runtime.checks import expect_tensor
 from .operands import LARGEST_CODE, Appended, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype
+from .shard import Shard
 
+MOST_TURN = 1 << 28  # tokens in one block for each rank
 INDICES = (torch.int32, torch.int64)
 MASKS = (torch.bool, torch.int16, torch.uint16, torch.int32, torch.uint32)
 STYLES = ("neox", "gptj")
@@ -146,7 +148,17 @@ def _check_mask(mask: Optional, q: torch.Tensor, rows: int, packed: bool) -> Non
         raise ValueError(f"mask has {mask.shape[-1]} words in a row; they must hold a bit for each of {new} new tokens")
 
 
-def check_attention(cache: Storage, operands: Operands, options: Options, out: Optional) -> None:
+def check_shard(shard: Shard) -> None:
+    if not isinstance(shard, Shard):
+        raise TypeError(f"shard is a {type(shard).__name__}; it must be a narrowgauge.parallel.Shard or None")
+    rank, ranks, block = shard
+    if not all(type(field) is int for field in shard) or not (0 <= rank < ranks and 1 <= block <= MOST_TURN // ranks):
+        raise ValueError(
+            f"shard is {shard}; its rank must be one of its ranks, and ranks * block from 1 to {MOST_TURN}"
+        )
+
+
+def check_attention(cache: Storage, operands: Operands, options: Options, out: Optional, lse_out: Optional) -> None:
     q, rows, device, (_, _, kv_heads, dim) = operands.q, cache.rows, cache.k.device, cache.k.shape
     expect_tensor("q", q)
     expect_tensor("lengths", operands.lengths)
@@ -163,6 +175,9 @@ def check_attention(cache: Storage, operands: Operands, options: Options, out: O
     expect("sinks", operands.sinks, [(heads,)], FLOATS, device)
     expect("out_scale", operands.out_scale, [(), (1,)], (torch.float32,), device)
     _expect_out(out, q, result_dtype(operands, options))
+    expect("lse_out", lse_out, [q.shape[:-1]], (torch.float32,), device)
+    if lse_out is not None and lse_out.numel() and _repeats_memory(lse_out):
+        raise ValueError("lse_out is expanded; each element must have its own memory")
     _check_mask(operands.mask, q, rows, packed)
     _check_rotation(Rotation(*operands[-3:]), q, needs_positions=False)
 
@@ -173,6 +188,10 @@ def check_attention(cache: Storage, operands: Operands, options: Options, out: O
     expect("shared_lengths", shared, [("groups",)], INDICES, device)
     if shared is not None and rows and (shared.shape[0] == 0 or rows % shared.shape[0]):
         raise ValueError(f"shared_lengths has {shared.shape[0]} groups; their number must divide the {rows} rows")
+    if options.shard is not None:
+        check_shard(options.shard)
+        if beam_table is not None or shared is not None:
+            raise ValueError("shard is given; beam_table and shared_lengths must then be None")
     if operands.new_k is not None:
         expect("append's k", operands.new_k, [(*q.shape[:-2], kv_heads, dim)], (q.dtype,), device)
         expect("append's v", operands.new_v, [operands.new_k.shape], (q.dtype,), device)

@@ -17,6 +17,7 @@ from .kernels.arguments import Batch, Grid, Inputs, Results, Tables
 from .kernels.attend import attend
 from .operands import MOST_TOKENS, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype
 from .settings import Problem
+from .shard import Shard
 
 LOG2_E = math.log2(math.e)
 NAMES = (*Storage._fields, *Operands._fields, "out", "lse", "prefix_out", "prefix_lse")
@@ -29,7 +30,7 @@ def _tables(storage: Storage, beam_table: Optional) -> Tables:
     return Tables(tuple(tables), integer(entries), view("beam_table", beam_table), integer(beam_width))
 
 
-def _batch(storage: Storage, operands: Operands, window: int | None) -> Batch:
+def _batch(storage: Storage, operands: Operands, window: int | None, shard: Shard | None) -> Batch:
     tokens, rows, mask, beams = operands.q.shape[:-2].numel(), storage.rows, operands.mask, operands.beam_table
     most_new = tokens // rows if operands.q_offsets is None else tokens
     if mask is not None:
@@ -46,6 +47,7 @@ def _batch(storage: Storage, operands: Operands, window: int | None) -> Batch:
         most_new=integer(most_new),
         sharers=integer(1 if operands.shared_lengths is None or not rows else rows // len(operands.shared_lengths)),
         capacity=integer(storage.capacity if beams is None else min(storage.capacity, beams.shape[2])),
+        shard=tuple(map(integer, shard or ())),
     )
 
 
@@ -83,7 +85,9 @@ def _launch(device: int, problem: Problem, heads: int, arguments: tuple[Any, ...
 
 
 class Attend(cards.OnDevice):
-    def __init__(self, storage: Storage, operands: Operands, options: Options, out: Optional) -> None:
+    def __init__(
+        self, storage: Storage, operands: Operands, options: Options, out: Optional, lse_out: Optional = None
+    ) -> None:
         q, (_, page_size, heads, dim) = operands.q, storage.k.shape
         self._device, self._dtype, self._return_lse = (
             q.device.index,
@@ -97,7 +101,10 @@ class Attend(cards.OnDevice):
         self._views = binding.TokenViews()
 
         cache, aligned = binding.cache_arguments(storage)
-        batch, inputs = _batch(storage, operands, options.window), _inputs(operands, options, self._views)
+        batch, inputs = (
+            _batch(storage, operands, options.window, options.shard),
+            _inputs(operands, options, self._views),
+        )
         tables = _tables(storage, operands.beam_table)
         problem = Problem(
             dim=dim,
@@ -115,9 +122,11 @@ class Attend(cards.OnDevice):
             relayed=0 if tables.beams else len(tables.pages),
         )
         flat_lse = lse.view(-1, q.shape[-2]).float()
+        own_lse = None if lse_out is None else _by_token_and_head(lse_out)
+        self._lse_in_place = own_lse is not None
         results = Results(
             out=self._views("out", out if self._in_place else result),
-            lse=view("lse", flat_lse) if options.return_lse else (),
+            lse=view("lse", flat_lse if own_lse is None else own_lse) if options.return_lse else (),
             out_scale=view("out_scale", operands.out_scale)
             if options.out_factor is None
             else (real(options.out_factor),),
@@ -134,7 +143,9 @@ class Attend(cards.OnDevice):
             problem, results = replace(problem, follows=True), results._replace(earlier=earlier)
         self._rows = _launch(self._device, problem, heads, (*found, inputs, results))
 
-    def _run(self, storage: Storage, operands: Operands, out: Optional) -> tuple[torch.Tensor, Optional]:
+    def _run(
+        self, storage: Storage, operands: Operands, out: Optional, lse_out: Optional = None
+    ) -> tuple[torch.Tensor, Optional]:
         if out is not None and self._in_place:
             if read := _overlapping(out, operands):
                 operands = operands._replace(**{name: _moved(getattr(operands, name)) for name in read})
@@ -144,7 +155,11 @@ class Attend(cards.OnDevice):
             result = cards.allocate(self._shape, self._strides, self._dtype)
         if self._views.copied:
             operands = self._views.prepare(operands)
-        lse = cards.allocate(*self._lse_size, torch.float32) if self._return_lse else None
+        if lse_out is not None and self._lse_in_place:
+            lse: Optional = lse_out
+            torch.autograd.graph.increment_version(lse_out)
+        else:
+            lse = cards.allocate(*self._lse_size, torch.float32) if self._return_lse else None
         tensors: tuple[Optional, ...] = (*storage, *operands, result, lse)
         stream = cards.current_stream(self._device)
         if self._prefixes is None:
@@ -156,7 +171,16 @@ class Attend(cards.OnDevice):
             )
             _held = self._prefixes(stream, tensors)
             self._rows(stream, tensors)
+        if lse_out is not None and lse is not None and lse is not lse_out:
+            lse = lse_out.copy_(lse)
         return result if out is None or out is result else out.copy_(result), lse
+
+
+def _by_token_and_head(lse: torch.Tensor) -> Optional:
+    try:
+        return lse.view(-1, lse.shape[-1])
+    except RuntimeError:
+        return None
 
 
 def _by_token(scale: Optional) -> bool:

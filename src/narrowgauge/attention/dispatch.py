@@ -12,25 +12,25 @@ from .operands import Appended, Operands, Optional, Options, Rotation, Storage, 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def _attend_plainly(options: Options, cache: Storage, operands: Operands, out: Optional) -> Pair:
+def _attend_plainly(options: Options, cache: Storage, operands: Operands, out: Optional, lse_out: Optional) -> Pair:
     result, lse = plain.attend(cache, operands, options)
-    return result if out is None else out.copy_(result), lse
+    return result if out is None else out.copy_(result), lse if lse_out is None else lse_out.copy_(lse)
 
 
-def _attend_to_nothing(dtype: torch.dtype, cache: Storage, operands: Operands, out: Optional) -> Pair:
+def _attend_to_nothing(dtype: torch.dtype, cache: Storage, operands: Operands, out: Optional, _: Optional) -> Pair:
     q = operands.q
     return q.new_empty(q.shape, dtype=dtype) if out is None else out, q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
-def _plan_attention(cache: Storage, operands: Operands, options: Options, out: Optional) -> Plan:
-    checks.check_attention(cache, operands, options, out)
+def _plan_attention(cache: Storage, operands: Operands, options: Options, out: Optional, lse_out: Optional) -> Plan:
+    checks.check_attention(cache, operands, options, out, lse_out)
     if operands.q.numel() == 0:
         return partial(_attend_to_nothing, result_dtype(operands, options))
     if not cache.k.is_cuda:
         return partial(_attend_plainly, options)
     from .cuda_attend import Attend
 
-    return Attend(cache, operands, options, out)
+    return Attend(cache, operands, options, out, lse_out)
 
 
 def _plan_append(cache: Storage, appended: Appended, style: str | None) -> Plan:
@@ -64,10 +64,12 @@ _attention, _append = Plans(_plan_attention), Plans(_plan_append)
 _rotate, _merge = Plans(_plan_rotate), Plans(_plan_merge)
 
 
-def attend(cache: Storage, cache_kind: Hashable, operands: Operands, options: Options, out: Optional) -> Pair:
+def attend(
+    cache: Storage, cache_kind: Hashable, operands: Operands, options: Options, out: Optional, lse_out: Optional
+) -> Pair:
     """The log-sum-exp may be missing unless it was asked for."""
-    key = cache_kind, kinds(operands), out is not None and kinds((out,)), options
-    return _attention.find(key, cache, operands, options, out)(cache, operands, out)
+    key = cache_kind, kinds(operands), (out is None and lse_out is None) or kinds((out, lse_out)), options
+    return _attention.find(key, cache, operands, options, out, lse_out)(cache, operands, out, lse_out)
 
 
 def append(cache: Storage, cache_kind: Hashable, appended: Appended, style: str | None) -> None:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from .shard import Shard
+
 Optional = torch.Tensor | None
 FP8 = torch.float8_e4m3fn
 LARGEST_CODE = {FP8: 448.0, torch.int8: 127.0}
@@ -61,6 +63,7 @@ class Options(NamedTuple):
     softcap: float | None
     out_factor: float | None  # `out_scale`, when it is a number
     style: str | None  # of RoPE
+    shard: Shard | None
     return_lse: bool
 
 

@@ -9,6 +9,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from ..runtime.plans import kinds
 from . import aliasing, dispatch
 from .operands import Appended, Operands, Options, Rotation, Storage, result_dtype
+from .shard import Shard
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 _WRITTEN = ("k", "v", "k_scale", "v_scale")
@@ -18,19 +19,21 @@ _STORAGE = (
 )
 _READS, _WRITES = _STORAGE.format(*[""] * 4), _STORAGE.format("(a!)", "(b!)", "(c!)", "(d!)")
 _ATTEND = (
-    "Tensor?[] operands, float? scale, SymInt? window, float? softcap, float? out_factor, str? style"
+    "Tensor?[] operands, float? scale, SymInt? window, float? softcap, float? out_factor, str? style, "
+    "int[]? shard"
     ") -> (Tensor, Tensor)"
 )
 _APPEND = "Tensor?[] appended, str? style) -> ()"
 
 
 def _records(arguments: tuple[Any, ...]) -> tuple[Storage, Operands, Options]:
-    return Storage(*arguments[:7]), Operands(*arguments[7]), Options._make((*arguments[8:], True))
+    *options, shard = arguments[8:]
+    return Storage(*arguments[:7]), Operands(*arguments[7]), Options._make((*options, shard and Shard(*shard), True))
 
 
 def _attend(*arguments: Any) -> Pair:
     cache, operands, options = _records(arguments)
-    return dispatch.attend(cache, kinds(cache), operands, options, None)
+    return dispatch.attend(cache, kinds(cache), operands, options, None, None)
 
 
 def _attend_fake(*arguments: Any) -> Pair:

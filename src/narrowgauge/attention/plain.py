@@ -17,6 +17,7 @@ from .operands import (
     mask_bits,
     result_dtype,
 )
+from .shard import Shard
 
 SMALLEST_SCALE = 2.0**-126
 
@@ -109,8 +110,9 @@ def find_slots(cache: Storage, rows: torch.Tensor, positions: torch.Tensor) -> t
 class _Request:
     """One row of a batch."""
 
-    def __init__(self, cache: Storage, operands: Operands, row: int, tokens: slice, length: int) -> None:
+    def __init__(self, cache: Storage, operands: Operands, row: int, tokens: slice, length: int, shard: Shard) -> None:
         self.cache, self.operands, self.row, self.tokens, self.length = cache, operands, row, tokens, length
+        self.shard = shard
         self.new = tokens.stop - tokens.start
         self.positions = torch.arange(length - self.new, length, device=operands.q.device)
         beams, shared, mask = operands.beam_table, operands.shared_lengths, operands.mask
@@ -124,7 +126,8 @@ class _Request:
             capacity = min(capacity, max(end - start, 0) * cache.k.shape[1])
         self.leader_appends_from = MOST_TOKENS  # from there on, the prefix cannot be read in the same call
         self.sound = (
-            0 <= length <= capacity
+            0 <= length <= MOST_TOKENS
+            and shard.held(length) <= capacity
             and shared_fits
             and (self.mask is None or min(len(self.mask), self.mask.shape[1] * mask_bits(self.mask)) >= self.new)
         )
@@ -137,7 +140,7 @@ class _Request:
         return Rotation(cos, sin, self.positions if given is None else given.flatten()[self.tokens])
 
     def append(self, k: torch.Tensor, v: torch.Tensor, style: str | None) -> None:
-        slots = find_slots(self.cache, self.positions.new_tensor(self.row), self.positions)
+        slots = find_slots(self.cache, self.positions.new_tensor(self.row), self.shard.places(self.positions))
         append(self.cache, Appended(self.own(k), self.own(v), *slots, *self.rotation()), style)
 
     def holders(self, cached: torch.Tensor) -> torch.Tensor:
@@ -164,8 +167,10 @@ class _Request:
         """None if a table leads out of the cache."""
         cache, (_, page_size, kv_heads, dim) = self.cache, self.cache.k.shape
         window = min(options.window or 1 << 62, 1 << 62)
-        cached = torch.arange(max(self.length - self.new + 1 - window, 0), self.length, device=self.positions.device)
-        k_slots, v_slots = find_slots(cache, self.holders(cached), cached)
+        span = max(self.length - self.new + 1 - window, 0), self.length
+        places = torch.arange(self.shard.held(span[0]), self.shard.held(span[1]), device=self.positions.device)
+        cached = self.shard.positions(places)
+        k_slots, v_slots = find_slots(cache, self.holders(cached), places)
         if (k_slots < 0).any():
             return None
         k = _load(cache.k, cache.k_scale, (k_slots // page_size, k_slots % page_size))
@@ -184,13 +189,13 @@ class _Request:
         return torch.where(lse == -math.inf, 0, out).flatten(1, 2), lse.flatten(1)
 
 
-def _requests(cache: Storage, operands: Operands, tokens: int) -> list[_Request]:
+def _requests(cache: Storage, operands: Operands, tokens: int, shard: Shard) -> list[_Request]:
     if operands.q_offsets is None:
         edges = [row * tokens // max(cache.rows, 1) for row in range(cache.rows + 1)]
     else:
         edges = operands.q_offsets.clamp(0, tokens).tolist()
     return [
-        _Request(cache, operands, row, slice(edges[row], edges[row + 1]), length)
+        _Request(cache, operands, row, slice(edges[row], edges[row + 1]), length, shard)
         for row, length in enumerate(operands.lengths.tolist())
         if edges[row] < edges[row + 1]
     ]
@@ -200,7 +205,7 @@ def attend(cache: Storage, operands: Operands, options: Options) -> tuple[torch.
     q = operands.q
     out = q.new_zeros((q.shape[:-2].numel(), *q.shape[-2:]), dtype=torch.float32)
     lse = out.new_full(out.shape[:-1], -math.inf)
-    requests = _requests(cache, operands, len(out))
+    requests = _requests(cache, operands, len(out), options.shard or Shard())
     for request in requests:
         if request.sound and operands.new_k is not None and operands.new_v is not None:
             request.append(operands.new_k, operands.new_v, options.style)

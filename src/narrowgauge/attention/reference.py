@@ -13,12 +13,19 @@ from .rope import Rope, unpack
 
 
 def attention(
-    q: torch.Tensor, cache: KVCache, lengths: torch.Tensor, *, out: Optional = None, **settings: Any
+    q: torch.Tensor,
+    cache: KVCache,
+    lengths: torch.Tensor,
+    *,
+    out: Optional = None,
+    lse_out: Optional = None,
+    **settings: Any,
 ) -> torch.Tensor | Pair:
     storage, (operands, options) = storage_of(cache), describe(q, lengths, **settings)
-    checks.check_attention(storage, operands, options, out)
+    checks.check_attention(storage, operands, options, out, lse_out)
     result, lse = plain.attend(storage, operands, options)
     result = result if out is None else out.copy_(result)
+    lse = lse if lse_out is None else lse_out.copy_(lse)
     return (result, lse) if options.return_lse else result
 
 

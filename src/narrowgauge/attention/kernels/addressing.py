@@ -12,7 +12,7 @@ from ...device.arguments import View
 from ...device.ptx import shared_base
 from ...device.views import axis_beside, below, cell, moved
 from .arguments import Batch, Cache, Tables
-from .rows import Request, read_offsets
+from .rows import Request, old_tokens, read_offsets
 
 
 @gluon.jit
@@ -42,7 +42,7 @@ def find_pages(tables: Tables, batch: Batch, request: Request, positions: gl.ten
     rows, offsets, known = request.row, request.page_offsets, positions < request.length
     if len(tables.beams) and not S.prefix:
         own = request.row % tables.beam_width
-        old = positions < request.length - request.count if S.appends else known
+        old = positions < old_tokens(request) if S.appends else known
         beams = gl.load(cell(tables.beams, (request.row // tables.beam_width, own, positions)), old, own)
         rows, known = request.row - own + beams.to(gl.int32), known & below(beams, tables.beam_width)
         offsets = read_offsets(batch.page_offsets, batch.rows, rows, rows + 1)

@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     most_new: Any  # in a row: exactly so many, without q_offsets
     sharers: Any
     capacity: Any
+    shard: Any  # the rank, the ranks and the block, if the cache holds only some tokens
 
 
 class Angles(NamedTuple):

@@ -13,7 +13,9 @@ from ...runtime.compat import barrier
 from .addressing import find_pages, is_held, read_relayed, relay_pages, within_page
 from .arguments import Batch, Cache, Inputs, Tables
 from .reports import report_lost
+from .rows import old_tokens, total_length
 from .schedule import Segment
+from .shards import position_at
 from .stages import copy_step, step_tokens
 from .tokens import fetch_rotation, load_heads, rotated, row_layout, store_tokens
 
@@ -85,7 +87,7 @@ def later_pages(feed: Feed, step: gl.tensor, arrived_stage: gl.tensor, S: gl.con
 def first_unwritten(segment: Segment, S: gl.constexpr) -> gl.tensor:
     """The segment's first step with tokens that are still to be appended, or its end."""
     if S.appends and not S.prefix:
-        step = (segment.request.length - segment.request.count - segment.begin) // S.step
+        step = (old_tokens(segment.request) - segment.begin) // S.step
         return gl.minimum(gl.maximum(step, segment.first), segment.last)
     else:
         return segment.last
@@ -96,13 +98,17 @@ def append_tokens(feed: Feed, inputs: Inputs, S: gl.constexpr) -> None:
     """A block stores the new tokens that it is about to read, so it need not wait for another to."""
     cache, tables, batch, segment, head, depth = feed
     request = segment.request
-    first_new, end = request.length - request.count, gl.minimum(segment.begin + segment.last * S.step, request.length)
-    for first in range(gl.maximum(segment.begin + segment.first * S.step, first_new), end, S.warps):
+    first_new, end = (
+        total_length(request) - request.count,
+        gl.minimum(segment.begin + segment.last * S.step, request.length),
+    )
+    for first in range(gl.maximum(segment.begin + segment.first * S.step, old_tokens(request)), end, S.warps):
         positions = first + axis(1, S.warps, row_layout(S.warps, S.padded, S.warps))
-        tokens, live = request.first + positions - first_new, positions < end
+        in_sequence = position_at(batch, positions)
+        tokens, live = request.first + in_sequence - first_new, positions < end
         pages, within = find_pages(tables, batch, request, positions, S), within_page(positions, S)
         values = load_heads(cell(inputs.v, (tokens, head)), live, S)
-        keys = rotated(fetch_rotation(cell(inputs.k, (tokens, head)), live, inputs.angles, tokens, positions, S))
+        keys = rotated(fetch_rotation(cell(inputs.k, (tokens, head)), live, inputs.angles, tokens, in_sequence, S))
         places = (pages[0], within, head), (pages[1], within, head)
         store_tokens(cache, places, keys, values, live & is_held(cache, pages), S)
     barrier()

@@ -10,7 +10,7 @@ from ...device import warp_memory
 from ...device.ptx import pinned, shared_base
 from ...device.views import axis, cell, squeezed
 from .arguments import Batch, Inputs
-from .rows import Request, read_request
+from .rows import Request, read_request, total_length
 from .schedule import Segment
 from .stages import swizzled
 from .tokens import fetch_rotation, largest_bits, rotated, row_layout
@@ -40,7 +40,7 @@ def owner(batch: Batch, segment: Segment, token: gl.tensor, S: gl.constexpr) -> 
 
 @gluon.jit
 def position_of(request: Request, token: gl.tensor) -> gl.tensor:
-    return request.length - request.count + token - request.first
+    return total_length(request) - request.count + token - request.first
 
 
 @gluon.jit

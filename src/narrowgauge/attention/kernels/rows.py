@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from ...device.arguments import View
 from ...device.views import below, cell
 from .arguments import Batch
+from .shards import held
 
 
 class Row(NamedTuple):
@@ -25,6 +26,18 @@ class Request(NamedTuple):
     length: Any  # 0 unless it is sound
     sound: Any
     page_offsets: Any
+    whole: Any  # in a shard, which has only `length` tokens: the sequence's length, and how many of those are old
+
+
+@gluon.jit
+def total_length(request: Request) -> gl.tensor:
+    return request.whole[0] if len(request.whole) else request.length
+
+
+@gluon.jit
+def old_tokens(request: Request) -> gl.tensor:
+    """In the cache, before the new ones."""
+    return request.whole[1] if len(request.whole) else request.length - request.count
 
 
 @gluon.jit
@@ -78,22 +91,29 @@ def as_group(batch: Batch, row: Row, span: gl.tensor) -> Request:
     first = _first_token(batch, row, row.index, 0)
     count = gl.maximum(_first_token(batch, row, row.index + span, 1) - first, 0)
     sound = below(row.shared[0], batch.capacity + 1)
-    return Request(row.index, first, count, gl.where(sound, row.shared[0], 0).to(gl.int32), sound, row.page_offsets)
+    return Request(row.index, first, count, gl.where(sound, row.shared[0], 0).to(gl.int32), sound, row.page_offsets, ())
 
 
 @gluon.jit
 def as_request(batch: Batch, row: Row, S: gl.constexpr) -> Request:
     first = _first_token(batch, row, row.index, 0)
     count = gl.maximum(_first_token(batch, row, row.index + 1, 1) - first, 0)
-    sound = below(row.length, batch.capacity + 1)
+    length = held(batch, row.length)
+    sound = below(length, batch.capacity + 1)
+    if len(batch.shard):
+        sound &= below(row.length, (1 << 30) + 1)
     if len(row.shared):
         sound &= below(row.shared[0], batch.capacity + 1)
     if len(row.q_offsets) and len(batch.mask):
         sound &= count <= batch.most_new
     if len(row.page_offsets):
-        sound &= row.length <= gl.maximum(row.page_offsets[1].to(gl.int64) - row.page_offsets[0], 0) * S.page_size
+        sound &= length <= gl.maximum(row.page_offsets[1].to(gl.int64) - row.page_offsets[0], 0) * S.page_size
     sound |= ~below(row.index, batch.rows)
-    return Request(row.index, first, count, gl.where(sound, row.length, 0).to(gl.int32), sound, row.page_offsets)
+    whole: gl.tuple = ()
+    if len(batch.shard):
+        total = gl.where(sound, row.length, 0).to(gl.int32)
+        whole += (total, held(batch, total - count))
+    return Request(row.index, first, count, gl.where(sound, length, 0).to(gl.int32), sound, row.page_offsets, whole)
 
 
 @gluon.jit
@@ -110,4 +130,5 @@ def read_sharers(batch: Batch, leader: gl.tensor, first: gl.tensor, S: gl.conste
 
 @gluon.jit
 def window_start(batch: Batch, position: gl.tensor) -> gl.tensor:
-    return gl.maximum(position + 1 - batch.window[0], 0) if len(batch.window) else position * 0
+    """The first place in the cache that a query at this position sees."""
+    return held(batch, gl.maximum(position + 1 - batch.window[0], 0)) if len(batch.window) else position * 0

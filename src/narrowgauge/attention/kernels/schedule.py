@@ -17,7 +17,7 @@ from ...device.ptx import unhoisted
 from ...device.schedule import block_rank
 from ...device.sums import running_sum
 from .arguments import Batch, Grid
-from .rows import Request, Row, as_group, as_request, read_request, read_row, read_sharers, window_start
+from .rows import Request, Row, as_group, as_request, read_request, read_row, read_sharers, total_length, window_start
 
 
 class Unit(NamedTuple):
@@ -83,7 +83,7 @@ def as_unit(batch: Batch, row: Row, S: gl.constexpr) -> Unit:
         begin = _begin_of_prefix(batch, request, S) if len(batch.window) else request.length * 0
     else:
         request = as_request(batch, row, S)
-        begin = window_start(batch, request.length - request.count)
+        begin = window_start(batch, total_length(request) - request.count)
         if len(row.shared):
             most = request.length - request.count if S.appends else request.length
             begin = gl.maximum(begin, gl.where(request.sound, gl.minimum(row.shared[0], most), 0).to(gl.int32))
@@ -153,7 +153,7 @@ def next_segment(batch: Batch, grid: Grid, run: Run, row: Row, S: gl.constexpr) 
     before, after = unhoisted(gl.cdiv(first, size)), unhoisted(gl.cdiv(unit.steps - last, size))
     one = unit.request
     length = readable_prefix(batch, one.row, one.length, S) if S.prefix else one.length
-    request = Request(one.row, one.first, one.count, length, one.sound, one.page_offsets)
+    request = Request(one.row, one.first, one.count, length, one.sound, one.page_offsets, one.whole)
     segment = Segment(request, unit.begin, one.length, tile, first, last, run_end, before, after)
 
     done, unit_end = tile + 1 >= unit.tiles, run.unit_start + unit.tiles * period

@@ -9,8 +9,9 @@ from ...device.views import axis, below, cell, moved
 from .arguments import Batch
 from .queries import identify, owner, position_of, warp_rows
 from .reports import lost_between
-from .rows import Request, read_sharers, window_start
+from .rows import Request, old_tokens, read_sharers, total_length, window_start
 from .schedule import Segment
+from .shards import held, position_at
 
 
 class Sight(NamedTuple):
@@ -25,7 +26,7 @@ class Sight(NamedTuple):
 
 @gluon.jit
 def _clear_of(batch: Batch, request: Request) -> gl.tuple:
-    return window_start(batch, request.length - 1), request.length - request.count
+    return window_start(batch, total_length(request) - 1), old_tokens(request)
 
 
 @gluon.jit
@@ -44,9 +45,9 @@ def _clear_span(batch: Batch, segment: Segment, S: gl.constexpr) -> gl.tuple:
 def read_sight(batch: Batch, segment: Segment, LAYOUT: gl.constexpr, S: gl.constexpr) -> Sight:
     token, _, live = identify(segment, warp_rows(LAYOUT, S), 0, S)
     request = owner(batch, segment, token, S)
-    position, first_new = position_of(request, token), request.length - request.count
+    position, first_new = position_of(request, token), total_length(request) - request.count
     begin = gl.maximum(window_start(batch, position), segment.begin)
-    end = request.length if len(batch.mask) else position + 1
+    end = request.length if len(batch.mask) else held(batch, position + 1)
     if S.prefix:
         end = gl.minimum(first_new if S.appends else end, segment.end)
         live &= below(token - request.first, request.count)  # which offsets that do not rise can break
@@ -65,7 +66,8 @@ def hide(logits: gl.tensor, batch: Batch, sight: Sight, start: gl.tensor, S: gl.
         positions = start + axis(0, S.warps, LAYOUT) // S.team_warps * S.tokens + axis(1, S.tokens, LAYOUT)
         seen = below(positions - sight.begin, sight.count)
         if len(batch.mask):
-            drafts, word_stride = positions - sight.first_new, batch.mask.strides[len(batch.mask.strides) - 1]
+            drafts = position_at(batch, positions) - sight.first_new
+            word_stride = batch.mask.strides[len(batch.mask.strides) - 1]
             words = gl.load(moved(sight.mask[0], drafts // S.mask_bits, word_stride), seen & (drafts >= 0), -1)
             seen &= (words if S.mask_bits == 1 else words.to(gl.int32) >> (drafts & (S.mask_bits - 1)) & 1) != 0
         logits = gl.where(seen, logits, -float("inf"))
