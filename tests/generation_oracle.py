@@ -42,10 +42,6 @@ def prompts(*lengths, device="cpu", seed=0):
     return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
 
 
-def on_cpu(inputs):
-    return {name: tensor.cpu() for name, tensor in inputs.items()}
-
-
 @torch.no_grad()
 def forced_logits(twin, sequences, mask):
     """Those from which each token after the mask's width was chosen."""

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from generation_oracle import assert_greedy, assert_logits_agree, on_cpu, plain_twin, prompts, quantized
+from generation_oracle import assert_greedy, assert_logits_agree, plain_twin, prompts, quantized
 from tiny_models import FAMILIES, VOCABULARY
 
 import narrowgauge as ng
@@ -253,7 +253,7 @@ def test_gemma_3_with_a_vision_tower_takes_text_on_the_fast_path(log):
     )
     model, inputs = (
         ng.quantize_model(transformers.AutoModelForCausalLM.from_config(config).eval()),
-        on_cpu(prompts(15, 4)),
+        prompts(15, 4),
     )
     fast = model.generate(**inputs, token_type_ids=torch.zeros(2, 15, dtype=torch.long), max_new_tokens=6)
     assert not log() and torch.equal(fast, plain_twin(model).generate(**inputs, max_new_tokens=6))

@@ -128,10 +128,10 @@ def _repeats_memory(tensor: torch.Tensor) -> bool:
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _expect_out(out: Optional, like: torch.Tensor, dtype: torch.dtype) -> None:
-    expect("out", out, [like.shape], (dtype,), like.device)
+def _expect_out(name: str, out: Optional, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
+    expect(name, out, [shape], (dtype,), device)
     if out is not None and out.numel() and _repeats_memory(out):
-        raise ValueError("out is expanded; each element must have its own memory")
+        raise ValueError(f"{name} is expanded; each element must have its own memory")
 
 
 def _check_mask(mask: Optional, q: torch.Tensor, rows: int, packed: bool) -> None:
@@ -174,10 +174,8 @@ def check_attention(cache: Storage, operands: Operands, options: Options, out: O
     expect("q_offsets", operands.q_offsets, [(rows + 1,)], INDICES, device)
     expect("sinks", operands.sinks, [(heads,)], FLOATS, device)
     expect("out_scale", operands.out_scale, [(), (1,)], (torch.float32,), device)
-    _expect_out(out, q, result_dtype(operands, options))
-    expect("lse_out", lse_out, [q.shape[:-1]], (torch.float32,), device)
-    if lse_out is not None and lse_out.numel() and _repeats_memory(lse_out):
-        raise ValueError("lse_out is expanded; each element must have its own memory")
+    _expect_out("out", out, q.shape, result_dtype(operands, options), device)
+    _expect_out("lse_out", lse_out, q.shape[:-1], torch.float32, device)
     _check_mask(operands.mask, q, rows, packed)
     _check_rotation(Rotation(*operands[-3:]), q, needs_positions=False)
 
@@ -223,7 +221,7 @@ def check_rotate(x: torch.Tensor, rotation: Rotation, out: Optional) -> None:
     expect("x", x, [(*x.shape[:-2], "heads", "dim")], _input_dtypes(x.device), x.device)
     _expect_head_size("x", x)
     _check_rotation(rotation, x, needs_positions=True)
-    _expect_out(out, x, x.dtype)
+    _expect_out("out", out, x.shape, x.dtype, x.device)
 
 
 def check_merge(outs: torch.Tensor, stats: torch.Tensor, dim: int, base: float, scale: float) -> None:

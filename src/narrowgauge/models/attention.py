@@ -12,8 +12,7 @@ from ..decoder.history import arrange
 from ..decoder.step import Sight, Step
 from ..decoder.store import Form
 from .cache import Arrival
-
-IMPLEMENTATION = "narrowgauge"
+from .experts import IMPLEMENTATION
 
 
 def _caps(config: Any) -> bool:

@@ -1,6 +1,6 @@
 """`Cache`: our keys and values behind transformers' interface."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -31,11 +31,11 @@ class _Layer(transformers.CacheLayerMixin):
     def __init__(self, history: History, index: int) -> None:
         self._history, self._index = history, index
 
-    def _read(self, which: int) -> torch.Tensor | None:
-        return self._history.columns(self._index, 0)[which] if self.is_initialized else None
+    def read(self) -> Sequence[torch.Tensor | None]:
+        return self._history.columns(self._index, 0) if self.is_initialized else (None, None)
 
-    keys = property(lambda self: self._read(0), doc="A copy, as transformers' own layers hold them.")
-    values = property(lambda self: self._read(1))
+    keys = property(lambda self: self.read()[0], doc="A copy, as transformers' own layers hold them.")
+    values = property(lambda self: self.read()[1])
     dtype = property(lambda self: self._history.store and self._history.store.form.dtype)
     device = property(lambda self: self._history.store and self._history.store.form.device)
     is_initialized = property(lambda self: self._history.width > 0)
@@ -79,7 +79,7 @@ class Cache(transformers.Cache):
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         """As a DynamicCache does, so that one can be made from this."""
-        return ((layer.keys, layer.values, None) for layer in self.layers)
+        return ((*layer.read(), None) for layer in self.layers)
 
     def reset(self) -> None:
         self.history.clear()

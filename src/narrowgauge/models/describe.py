@@ -66,9 +66,8 @@ class _Reader:
         return parameter.data
 
     def norm(self, module: Any) -> Norm:
-        eps = (
-            self.own(module, "RMSNorm").eps if self.family.norm_offset else self.own(module, "RMSNorm").variance_epsilon
-        )
+        self.own(module, "RMSNorm")
+        eps = module.eps if self.family.norm_offset else module.variance_epsilon
         return Norm(self.tensor(module.weight), eps, self.family.norm_offset)
 
     def linears(self, parent: Any, *names: str) -> tuple[Affine, ...]:

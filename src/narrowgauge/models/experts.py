@@ -158,7 +158,7 @@ def run_experts(
     """The experts implementation for transformers. Dense experts take their own loop."""
     if not isinstance(experts, QuantizedExperts):
         return inspect.unwrap(type(experts).forward)(experts, hidden_states, top_k_index, top_k_weights)
-    x = autocast(hidden_states) if torch._C._is_any_autocast_enabled() else hidden_states
+    x = autocast(hidden_states)
     y = moe(x, experts.gate_up_proj, experts.down_proj, top_k_index, top_k_weights, activation=experts.activation)
     return y if x is hidden_states else y.to(hidden_states.dtype)
 

@@ -49,8 +49,7 @@ class Join:
         sharing = self.sharing
         if sharing and sharing[0] is x:
             return sharing[1]
-        cast = autocast(x) if torch._C._is_any_autocast_enabled() else x
-        outputs = linear(cast, self.weight, self.bias()).split_with_sizes(self.sizes, -1)
+        outputs = linear(autocast(x), self.weight, self.bias()).split_with_sizes(self.sizes, -1)
         if sharing is not None:
             self.sharing = [x, outputs]
         return outputs

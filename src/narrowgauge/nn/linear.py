@@ -55,10 +55,7 @@ class QuantizedLinear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor, **options: Any) -> torch.Tensor:
         """`options` are those of `narrowgauge.linear`, such as `activation` and `residual`."""
-        # The public test needs the device's name, which takes longer to fetch than the rest of this method.
-        if torch._C._is_any_autocast_enabled():
-            input = autocast(input)
-        return linear(input, self.weight, self.bias, **options)
+        return linear(autocast(input), self.weight, self.bias, **options)
 
     def extra_repr(self) -> str:
         weight = self.weight
@@ -108,6 +105,9 @@ class QuantizedLinear(torch.nn.Linear):
 
 
 def autocast(x: torch.Tensor) -> torch.Tensor:
+    # The public test needs the device's name, which takes longer to fetch than the rest of a layer's forward.
+    if not torch._C._is_any_autocast_enabled():
+        return x
     kind = x.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype(kind))
