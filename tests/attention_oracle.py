@@ -141,6 +141,7 @@ class Settings:
     kv_heads: int = 2
     group: int = 4
     dim: int = 128
+    value_dim: int | None = None  # for MLA
     dtype: torch.dtype = BF16
     cache_dtype: torch.dtype | None = None
     scales: str | tuple | None = None  # "tensor", "head" or "token", or one each for K and V
@@ -180,13 +181,14 @@ class Problem:
     def __init__(self, device, **settings):
         self.device, self.settings = device, Settings(**settings)
         s = self.settings
-        self.cache_dtype = s.cache_dtype or s.dtype
+        self.cache_dtype, self.latent = s.cache_dtype or s.dtype, s.value_dim or 0
         self.generator = torch.Generator().manual_seed(s.seed)
         self.rows, self.longest = len(s.lengths), max(1, *s.lengths, *(s.shared or ()))
         self.lengths = self._indices(s.lengths)
         self.options = {name: getattr(s, name) for name in ("scale", "window", "softcap", "out_scale", "return_lse")}
         self.memory = []
         self._draw_queries()
+        self.out_shape = (*self.q.shape[:-1], s.value_dim or s.dim)
         self._draw_mask()
         self._draw_cache()
 
@@ -230,12 +232,12 @@ class Problem:
         if s.values:
             self.q.zero_()
         if s.append:
-            self.options["append"] = qkv[..., heads:, :].chunk(2, -2)
-            self.options["append"][1].mul_(s.v_size)
+            k, v = qkv[..., heads:, :].chunk(2, -2)
+            self.options["append"] = k, (k[..., : s.value_dim] if self.latent else v).mul_(s.v_size)
         if s.sinks:
             self.options["sinks"] = (2 + 2 * self._randn(heads)).to(s.sinks)
         if s.rope:
-            self.cos, self.sin = rope_tables(self.longest + 7, s.pairs or s.dim // 2, self.device)
+            self.cos, self.sin = rope_tables(self.longest + 7, s.pairs or (s.dim - self.latent) // 2, self.device)
             self.positions = self._indices(self._randint(len(self.cos), *leading)) if s.positions else None
             self.options["rope"] = ng.Rope(self.cos, self.sin, style=s.rope, positions=self.positions)
 
@@ -322,9 +324,8 @@ class Problem:
         pools = s.layout(self._empty, pages, page_size, s.kv_heads, s.dim)
         kinds = s.scales if isinstance(s.scales, tuple) else (s.scales,) * 2
         self.dense, self.places, factors = [], [], []
-        for pool, number, kind, size, formula in zip(
-            pools, numbers, kinds, (1, s.v_size), (None, s.values), strict=True
-        ):
+        sides = list(zip(pools, numbers, kinds, (1, s.v_size), (None, s.values), strict=True))
+        for pool, number, kind, size, formula in sides[bool(self.latent) :]:
             codes, scales, factor = self._draw_tokens(kind, size, formula)
             self.places.append(torch.stack([number, (position % page_size).expand_as(number)]))
             place = tuple(self.places[-1][:, used])
@@ -334,6 +335,8 @@ class Problem:
                 factor[place] = scales[used]
             factors.append(factor)
             self.dense.append((codes.double() * scales.double()[..., None])[holders, position])
+        if self.latent:
+            pools, factors = (pools[1], pools[1][..., : s.value_dim]), (factors[0], None)
         named = {"k_scale": factors[0], "v_scale": factors[1]}
         if s.addressing == "csr":
             self.cache = ng.KVCache.from_csr(*pools, self.page_offsets, self.page_indices, **named)
@@ -353,10 +356,11 @@ class Problem:
         if not (rotate and s.rope):
             return x
         positions = self.positions.flatten()[self.tokens] if s.positions else self._new_positions()
-        return rotated(x, self.cos, self.sin, positions.clamp(0, len(self.cos) - 1), s.rope).float().to(s.dtype)
+        turned = rotated(x[..., self.latent :], self.cos, self.sin, positions.clamp(0, len(self.cos) - 1), s.rope)
+        return torch.cat([x[..., : self.latent], turned.float().to(s.dtype)], -1)
 
     def _halves(self):
-        return zip((self.cache.k, self.cache.v), (self.cache.k_scale, self.cache.v_scale), self.places, strict=True)
+        return zip((self.cache.k, self.cache.v), (self.cache.k_scale, self.cache.v_scale), self.places, strict=False)
 
     def _take_appended(self, sound):
         """Check the stored tokens, and attend to them as stored."""
@@ -387,14 +391,15 @@ class Problem:
         if s.window:
             visible &= mine - position < s.window
         q = self._by_row(self.q, True)
-        return dense_attention(q, *self.dense, visible, s.scale, s.softcap, self.options.get("sinks"))
+        k, v = self.dense[0], self.dense[-1][..., : s.value_dim]
+        return dense_attention(q, k, v, visible, s.scale, s.softcap, self.options.get("sinks"))
 
     def call(self, function=ng.attention, **changes):
         return function(self.q, self.cache, self.lengths, **self.options | changes)
 
     def run(self, function=ng.attention):
         """Call into a guarded `out`, and see that nothing else is written but the new tokens."""
-        dtype, shape = self.q.dtype if self.settings.out_scale is None else FP8, self.q.shape
+        dtype, shape = self.q.dtype if self.settings.out_scale is None else FP8, self.out_shape
         guarded = poisoned(shape[0] + 2, *shape[1:-1], shape[-1] + 16, dtype=dtype, device=self.device)
         inputs, before = [self.q, self.lengths, *self.options.get("append", ())], self._snapshot()
         copies, blank = [tensor.clone() for tensor in inputs], bits(guarded).clone()
@@ -413,7 +418,7 @@ class Problem:
         sound[[*spoiled, *ignored]] = False
         if s.append:
             self._take_appended(sound)
-        assert out.shape == self.q.shape
+        assert out.shape == self.out_shape
         kept = self.real & sound[:, None]
         lost = self.tokens[list(spoiled)][self.real[list(spoiled)]]
         expected, expected_lse, spread = self.expected()
@@ -461,4 +466,5 @@ FP8_CACHE = {"cache_dtype": FP8, "scales": "token"}
 INT8_CACHE = {"cache_dtype": INT8, "scales": "token"}
 FUSED = {"append": True, "rope": "neox"}
 BEAMS = {"lengths": (150,) * 4 + (33,) * 4, "beams": 4}
+MLA = {"kv_heads": 1, "dim": 576, "value_dim": 512, "page_size": 64}
 SHARED = {"lengths": (200, 171, 170, 333, 40, 90), "shared": (170, 21)}

@@ -50,7 +50,7 @@ def attention(
         beam_table: `[requests, beams, max_len]`, the beam that holds each position of each row.
         shared_lengths: `[groups]`. The rows are that many equal runs, whose first row holds their common prefix.
         append: The new tokens' k and v, to be stored first.
-        rope: Rotates q, and the appended k.
+        rope: Rotates q, and the appended k. For MLA, it rotates the channels that follow the values'.
         out_scale: Makes the result FP8 e4m3, divided by this number or fp32 tensor.
         shard: The part of each sequence that the cache holds. Lengths, windows and positions are of the whole.
         return_lse: Also return the log-sum-exp: fp32, base e, of shape `q.shape[:-1]`.

@@ -10,6 +10,7 @@ from ..runtime.binding import integer
 from ..runtime.strides import is_aligned
 from .kernels.arguments import Angles, Cache
 from .operands import FP8, Optional, Rotation, Storage
+from .settings import Heads
 
 
 def by_token(tensor: torch.Tensor, kept: int) -> torch.Tensor | None:
@@ -32,13 +33,14 @@ class TokenViews:
     def __init__(self) -> None:
         self.copied: set[str] = set()
 
-    def __call__(self, name: str, tensor: Optional, kept: int = 2) -> Any:
+    def __call__(self, name: str, tensor: Optional, kept: int = 2, tail: int = 0) -> Any:
+        """With a `tail`, of just so many last channels."""
         if tensor is None:
             return ()
         if by_token(tensor, kept) is None:
             self.copied.add(name)
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        return view(name, by_token(tensor, kept), kept > 0)
+        return view(name, by_token(tensor, kept), kept > 0, tail and (tensor.shape[-1] - tail) * tensor.itemsize)
 
     def prepare(self, record: Any) -> Any:
         return (
@@ -46,12 +48,21 @@ class TokenViews:
         )
 
 
-def cache_arguments(storage: Storage) -> tuple[Cache, bool]:
-    """And whether the cache is aligned."""
-    aligned = is_aligned(storage.k) and is_aligned(storage.v)
+def cache_arguments(storage: Storage, style: str | None, card: cards.Card) -> tuple[Cache, Heads]:
+    k, v = storage[:2]
+    aligned = is_aligned(k) and is_aligned(v)
+    per_token = _per_token(storage.k_scale), _per_token(storage.v_scale)
     k_scale, v_scale = (t.view(1) if t is not None and t.ndim == 0 else t for t in (storage.k_scale, storage.v_scale))
-    pools = view("k", storage.k, aligned), view("v", storage.v, aligned)
-    return Cache(*pools, view("k_scale", k_scale), view("v_scale", v_scale), integer(len(storage.k))), aligned
+    if storage.tail:
+        pools = view("k", k, aligned, v.shape[3] * k.stride(3) * k.itemsize), view("k", k, aligned)
+    else:
+        pools = view("k", k, aligned), view("v", v, aligned)
+    cache = Cache(*pools, view("k_scale", k_scale), view("v_scale", v_scale), integer(len(k)))
+    return cache, Heads(v.shape[3], storage.tail, aligned, style, card.overlaps_launches, per_token)
+
+
+def _per_token(scale: Optional) -> bool:
+    return scale is not None and scale.ndim == 3
 
 
 def angle_arguments(rotation: Rotation, views: TokenViews) -> Any:

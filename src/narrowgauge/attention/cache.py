@@ -10,7 +10,7 @@ from ..runtime.plans import Plans, kinds
 from ..runtime.sizes import ceil_div
 from ..runtime.tracing import needs_dispatcher
 from . import aliasing, dispatch, ops, plain
-from .checks import INDICES, check_append, check_storage, expect, pair, refuse_gradients
+from .checks import INDICES, check_append, check_latent_memory, check_storage, expect, pair, refuse_gradients
 from .operands import LARGEST_CODE, Appended, Optional, Storage
 from .rope import Rope, unpack
 
@@ -23,9 +23,10 @@ class KVCache:
 
     Args:
         k, v: `[pages, page_size, kv_heads, dim]`, or `[batch, max_len, kv_heads, dim]` without a table. Any strides.
-            fp16, bf16, FP8 e4m3 or int8.
+            fp16, bf16, FP8 e4m3 or int8. For MLA there is one head, and v is the view `k[..., :512]`.
         page_table: `[batch, pages]`, or a pair of them for K and V. Unused entries may hold anything.
         k_scale, v_scale: fp32 factors of the stored values: 0-d, `[kv_heads]`, or `k.shape[:-1]` in an 8-bit cache.
+            For MLA, `k_scale` alone serves both.
     """
 
     def __init__(
@@ -41,11 +42,14 @@ class KVCache:
         self._wrap(Storage(k, v, tables[0], tables[1], None, k_scale, v_scale))
 
     def _wrap(self, storage: Storage) -> None:
+        if storage.v_scale is None and storage.k_scale is not None and _is_narrower(storage.v, storage.k):
+            storage = storage._replace(v_scale=storage.k_scale)
         self._storage = storage
         if needs_dispatcher(*storage):
             check_storage(storage)
         else:  # an engine may wrap its tensors anew for every call
             _checked.find(self._kind, storage)
+            check_latent_memory(storage)
         self._anchors = aliasing.anchor(storage)
 
     @classmethod
@@ -74,32 +78,39 @@ class KVCache:
         kv_heads: int,
         dim: int,
         *,
+        value_dim: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
         page_size: int | None = None,
         device: torch.device | str | None = None,
     ) -> "KVCache":
-        """Zeros. An 8-bit cache gets a scale for each token and head, and a paged one a table of pages in order."""
+        """Zeros. An 8-bit cache gets a scale for each token and head, and a paged one a table of pages in order.
+
+        With a `value_dim` under `dim` it is MLA's: so many first channels of the keys are the values.
+        """
         if min(batch, max_len) < 0 or min(kv_heads, dim, 1 if page_size is None else page_size) < 1:
             sizes = f"{batch}, {max_len}, {kv_heads}, {dim} and {page_size}"
             raise ValueError(f"batch, max_len, kv_heads, dim and page_size are {sizes}; they must be positive")
-        table, pages, tokens = None, batch, max_len
+        if value_dim is not None and not 0 < value_dim <= dim:
+            raise ValueError(f"value_dim is {value_dim}; it must be from 1 to dim, which is {dim}")
+        table, pages, tokens, latent = None, batch, max_len, value_dim not in (None, dim)
         if page_size is not None:
             width = ceil_div(max_len, page_size)
             pages, tokens = batch * width, page_size
             table = torch.arange(pages, dtype=torch.int32, device=device).view(batch, width)
-        k, v = (torch.zeros(pages, tokens, kv_heads, dim, dtype=dtype, device=device) for _ in "kv")
+        k = torch.zeros(pages, tokens, kv_heads, dim, dtype=dtype, device=device)
+        v = k[..., :value_dim] if latent else torch.zeros_like(k)
         if dtype not in LARGEST_CODE:
             return cls(k, v, table)
         # A head's scales lie together, as they are read.
-        k_scale, v_scale = (torch.ones(pages, kv_heads, tokens, dtype=torch.float32, device=device).mT for _ in "kv")
-        return cls(k, v, table, k_scale=k_scale, v_scale=v_scale)
+        scale = torch.ones(pages, kv_heads, tokens, dtype=torch.float32, device=device).mT
+        return cls(k, v, table, k_scale=scale, v_scale=scale if latent else scale.clone())
 
     def __getstate__(self) -> Storage:
         return self._storage
 
     def __setstate__(self, storage: Storage) -> None:
         # Anchored afresh, since pickling gives each tensor its own memory.
-        self._wrap(storage)
+        self._wrap(storage._replace(v=storage.k[..., : -storage.tail]) if storage.tail else storage)
 
     @property
     def k(self) -> torch.Tensor:
@@ -143,7 +154,8 @@ class KVCache:
         """Quantise and store `[..., kv_heads, dim]`, with k rotated first if there is a `rope`.
 
         A token's slot is `page * page_size + offset`, or `row * max_len + position` without a table. A slot outside the
-        cache, such as -1, is skipped. A cache with two tables takes a pair.
+        cache, such as -1, is skipped. A cache with two tables takes a pair. For MLA, k may be just the channels that
+        follow v's, which are those that `rope` rotates.
         """
         appended, style = describe_append(self, k, v, slots, rope)
         storage = storage_of(self)
@@ -152,6 +164,10 @@ class KVCache:
             ops.append(*storage, list(appended), style)
         else:
             dispatch.append(storage, self._kind, appended, style)
+
+
+def _is_narrower(v: object, k: object) -> bool:
+    return isinstance(v, torch.Tensor) and isinstance(k, torch.Tensor) and v.shape[-1:] != k.shape[-1:]
 
 
 def storage_of(cache: KVCache) -> Storage:

@@ -7,7 +7,19 @@ import torch
 
 from ..formats.int_format import FLOATS
 from ..runtime.checks import expect_tensor
-from .operands import LARGEST_CODE, Appended, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype
+from ..runtime.strides import live_strides
+from .operands import (
+    LARGEST_CODE,
+    Appended,
+    Operands,
+    Optional,
+    Options,
+    Rotation,
+    Storage,
+    mask_bits,
+    result_dtype,
+    result_shape,
+)
 from .shard import Shard
 
 MOST_TURN = 1 << 28  # tokens in one block for each rank
@@ -72,14 +84,44 @@ def _query_dtypes(cache: Storage) -> Sequence[torch.dtype]:
     return _input_dtypes(cache.k.device) if cache.k.dtype in LARGEST_CODE else (cache.k.dtype,)
 
 
+def _check_latent(cache: Storage) -> None:
+    k, v, _, v_table, _, k_scale, v_scale = cache
+    if live_strides(v) != live_strides(k) or k.shape[2] != 1:
+        raise _not_latent(cache)
+    if v.shape[3] % 16 or cache.tail % 16 or not (16 <= v.shape[3] <= 512 and cache.tail <= 64):
+        raise ValueError(
+            f"k and v have head sizes of {k.shape[3]} and {v.shape[3]}; "
+            "they must be multiples of 16, with v's up to 512 and k's at most 64 more"
+        )
+    if v_table is not None:
+        raise ValueError("page_table is a pair; as v is a part of k, it must be one table")
+    if v_scale is not None and (k_scale is None or (k_scale.ndim == 3) != (v_scale.ndim == 3)):
+        raise ValueError("v_scale is of another kind than k_scale; as v is a part of k, it must be alike, or None")
+
+
+def _not_latent(cache: Storage) -> ValueError:
+    k, v = cache[:2]
+    return ValueError(
+        f"v has shape {_text(v.shape)}; it must be {_text(k.shape)}, or for MLA the view k[..., :n] of a single head"
+    )
+
+
+def check_latent_memory(cache: Storage) -> None:
+    """The one check that depends on addresses, so no plan can stand for it."""
+    if cache.tail and cache.v.data_ptr() != cache.k.data_ptr():
+        raise _not_latent(cache)
+
+
 def check_storage(cache: Storage) -> None:
     k, v, k_table, v_table, page_offsets, k_scale, v_scale = cache
     expect_tensor("k", k)
     expect_tensor("v", v)
     axes = ("batch", "max_len") if k_table is None else ("pages", "page_size")
     expect("k", k, [(*axes, "kv_heads", "dim")], (*_input_dtypes(k.device), *LARGEST_CODE), k.device)
-    expect("v", v, [k.shape], (k.dtype,), k.device)
-    _expect_head_size("k", k)
+    latent = _fits(v, (*k.shape[:3], "dim")) and cache.tail > 0
+    expect("v", v, [v.shape if latent else k.shape], (k.dtype,), k.device)
+    if not latent:
+        _expect_head_size("k", k)
     if k.shape[2] == 0 or (k_table is not None and k.shape[1] == 0):
         raise ValueError(f"k has shape {_text(k.shape)}; it must have at least one head, and one token in a page")
     if page_offsets is not None:
@@ -93,6 +135,8 @@ def check_storage(cache: Storage) -> None:
     shapes: list[Shape] = [(), k.shape[2:3], *[k.shape[:3]] * (k.dtype in LARGEST_CODE)]
     expect("k_scale", k_scale, shapes, (torch.float32,), k.device)
     expect("v_scale", v_scale, shapes, (torch.float32,), k.device)
+    if latent:
+        _check_latent(cache)
 
 
 def check_tables(cos: torch.Tensor, sin: torch.Tensor, style: str) -> None:
@@ -104,13 +148,14 @@ def check_tables(cos: torch.Tensor, sin: torch.Tensor, style: str) -> None:
         raise ValueError(f"style is {style!r}; it must be one of {STYLES}")
 
 
-def _check_rotation(rotation: Rotation, x: torch.Tensor, needs_positions: bool) -> None:
-    cos, _, positions = rotation
+def _check_rotation(rotation: Rotation, x: torch.Tensor, needs_positions: bool, tail: int = 0) -> None:
+    (cos, _, positions), width = rotation, tail or x.shape[-1]
     if cos is None:
         return
     expect("rope's cos", cos, [("positions", "pairs")], FLOATS, x.device)
-    if not 0 < 2 * cos.shape[1] <= x.shape[-1]:
-        raise ValueError(f"rope has {cos.shape[1]} pairs; with heads of {x.shape[-1]} it must have 1 to half of that")
+    if not 0 < 2 * cos.shape[1] <= width:
+        channels = f"{tail} channels after the values" if tail else f"heads of {width}"
+        raise ValueError(f"rope has {cos.shape[1]} pairs; with {channels} it must have 1 to half of that")
     if needs_positions and positions is None:
         raise ValueError("rope has no positions; outside attention it must have them, from rope.at(positions)")
     expect("rope's positions", positions, [x.shape[:-2], (math.prod(x.shape[:-2]),)], INDICES, x.device)
@@ -122,6 +167,14 @@ def _expect_writable(cache: Storage) -> None:
             raise ValueError(
                 f"the cache's {name} is expanded; to be appended to, each element must have its own memory"
             )
+
+
+def _expect_new(
+    prefix: str, cache: Storage, k: torch.Tensor, v: Optional, tokens: Shape, dtypes: Sequence[torch.dtype]
+) -> None:
+    heads, widths = cache.k.shape[2], filter(None, (cache.k.shape[3], cache.tail))
+    expect(f"{prefix}k", k, [(*tokens, heads, width) for width in widths], dtypes, cache.k.device)
+    expect(f"{prefix}v", v, [(*tokens, heads, cache.v.shape[3])], (k.dtype,), cache.k.device)
 
 
 def _repeats_memory(tensor: torch.Tensor) -> bool:
@@ -174,10 +227,10 @@ def check_attention(cache: Storage, operands: Operands, options: Options, out: O
     expect("q_offsets", operands.q_offsets, [(rows + 1,)], INDICES, device)
     expect("sinks", operands.sinks, [(heads,)], FLOATS, device)
     expect("out_scale", operands.out_scale, [(), (1,)], (torch.float32,), device)
-    _expect_out("out", out, q.shape, result_dtype(operands, options), device)
+    _expect_out("out", out, result_shape(q, cache.v.shape[3]), result_dtype(operands, options), device)
     _expect_out("lse_out", lse_out, q.shape[:-1], torch.float32, device)
     _check_mask(operands.mask, q, rows, packed)
-    _check_rotation(Rotation(*operands[-3:]), q, needs_positions=False)
+    _check_rotation(Rotation(*operands[-3:]), q, needs_positions=False, tail=cache.tail)
 
     beam_table, shared = operands.beam_table, operands.shared_lengths
     expect("beam_table", beam_table, [("requests", "beams", "max_len")], INDICES, device)
@@ -191,8 +244,7 @@ def check_attention(cache: Storage, operands: Operands, options: Options, out: O
         if beam_table is not None or shared is not None:
             raise ValueError("shard is given; beam_table and shared_lengths must then be None")
     if operands.new_k is not None:
-        expect("append's k", operands.new_k, [(*q.shape[:-2], kv_heads, dim)], (q.dtype,), device)
-        expect("append's v", operands.new_v, [operands.new_k.shape], (q.dtype,), device)
+        _expect_new("append's ", cache, operands.new_k, operands.new_v, q.shape[:-2], (q.dtype,))
         _expect_writable(cache)
 
     _expect_number("scale", options.scale, -math.inf)
@@ -208,11 +260,10 @@ def check_append(cache: Storage, appended: Appended) -> None:
     k, device = appended.new_k, cache.k.device
     for name, tensor in zip(("k", "v", "slots"), appended, strict=False):
         expect_tensor(name, tensor)
-    expect("k", k, [(*k.shape[:-2], *cache.k.shape[2:])], _query_dtypes(cache), device)
-    expect("v", appended.new_v, [k.shape], (k.dtype,), device)
+    _expect_new("", cache, k, appended.new_v, k.shape[:-2], _query_dtypes(cache))
     for slots in (appended.k_slots, appended.v_slots):
         expect("slots", slots, [k.shape[:-2], (math.prod(k.shape[:-2]),)], INDICES, device)
-    _check_rotation(Rotation(*appended[-3:]), k, needs_positions=True)
+    _check_rotation(Rotation(*appended[-3:]), k, needs_positions=True, tail=cache.tail)
     _expect_writable(cache)
 
 

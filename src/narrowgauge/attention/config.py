@@ -1,14 +1,16 @@
 """Launch settings for attention, as pure functions of the shapes and the card. No length is among them."""
 
-from dataclasses import asdict, replace
-from typing import NamedTuple
+from dataclasses import asdict, fields, replace
+from typing import Any, NamedTuple, TypeVar
 
 from ..runtime.card import RESERVED_BYTES, Card
 from ..runtime.sizes import ceil_div, next_power_of_two
+from .latent_settings import Combine, Latent
 from .settings import Attend, Merge, Problem
 
 SMALL_BATCH = 64  # units, which a warp reads at once
 SHORT_BYTES = 320_000  # for each processor: about 13 us of reading
+Settings = TypeVar("Settings", bound=Attend)
 
 
 class Pace(NamedTuple):
@@ -19,6 +21,12 @@ class Pace(NamedTuple):
     depth: int
     lead: int
     early: int
+
+
+def _scheduling(problem: Problem, units: int, windowed: bool) -> dict[str, Any]:
+    # Where a prefix starts under a window depends on lengths that are not read again.
+    speculates = problem.overlap and units <= SMALL_BATCH and not (problem.follows or (problem.prefix and windowed))
+    return {"chunk": SMALL_BATCH if units <= SMALL_BATCH else 256, "speculates": speculates}
 
 
 def choose(problem: Problem, queries: int, units: int, heads: int, windowed: bool, card: Card) -> Attend:
@@ -40,20 +48,65 @@ def choose(problem: Problem, queries: int, units: int, heads: int, windowed: boo
         tokens=min(max(warp_tokens * team_warps, 16), 128 if wgmma else 64),
         stages=2 if wgmma else 3,
         residents=2 if team_warps < 8 else 1,
-        chunk=SMALL_BATCH if units <= SMALL_BATCH else 256,
-        # Where a prefix starts under a window depends on lengths that are not read again.
-        speculates=problem.overlap and units <= SMALL_BATCH and not (problem.follows or (problem.prefix and windowed)),
+        **_scheduling(problem, units, windowed),
         idle_steps=1,
         wgmma=wgmma,
     )
     if wgmma and settings.residents == 1:  # those warps have time to wait for their pages
         settings = replace(settings, copies_apart=True, relayed=0)
+    return _fitted(settings, card)
+
+
+def _latent_rows(problem: Problem, queries: int, card: Card) -> int:
+    """The most in a tile."""
+    return 64 if card.hopper and problem.aligned and problem.padded >= 256 and queries > 16 else 16
+
+
+def latent_heads(problem: Problem, queries: int, card: Card) -> int:
+    """MLA's one KV head counts as several, each with a tile of the queries, so that tiles read a page at one time."""
+    tiles = min(ceil_div(queries, _latent_rows(problem, queries, card)), 8)
+    return max(heads for heads in range(1, tiles + 1) if problem.group % heads == 0)
+
+
+def choose_latent(problem: Problem, queries: int, units: int, windowed: bool, bf16: bool, card: Card) -> Latent:
+    """A warp's registers hold the sums of 8 queries. Parts in fp16 are still eight times finer than a bf16 result."""
+    rows = min(max(next_power_of_two(queries), 8), _latent_rows(problem, queries, card))
+    wgmma = rows > 16
+    team_warps = 8 if wgmma else rows // 8
+    settings = Latent(
+        **asdict(replace(problem, relayed=0) if wgmma else problem),
+        teams=max(4 // team_warps, 1),
+        team_warps=team_warps,
+        columns=16 if wgmma else 8,
+        rows=rows,
+        tokens=64 if wgmma else 16,
+        stages=2 if wgmma else 3,
+        residents=1 if wgmma else 2,
+        **_scheduling(problem, units, windowed),
+        idle_steps=3 if wgmma else 2,
+        wgmma=wgmma,
+        copies_apart=wgmma,
+        half_parts=bf16,
+    )
+    return _fitted(settings, card)
+
+
+def combine(settings: Latent, blocks: int) -> Combine:
+    shared = {field.name: getattr(settings, field.name) for field in fields(Combine) if field.name != "notes"}
+    return Combine(**shared, notes=max(next_power_of_two(blocks), 32))
+
+
+def combine_blocks(settings: Latent, card: Card) -> int:
+    return card.processors * min(settings.rows // 8, 4)
+
+
+def _fitted(settings: Settings, card: Card) -> Settings:
     while settings.shared_bytes > card.shared_bytes // settings.residents - RESERVED_BYTES:
         settings = _smaller(settings)
     return settings
 
 
-def _smaller(settings: Attend) -> Attend:
+def _smaller(settings: Settings) -> Settings:
     if settings.stages > 2:
         return replace(settings, stages=2)
     if settings.residents > 1:
@@ -70,7 +123,8 @@ def pace(settings: Attend, heads: int, most_tokens: int, card: Card) -> Pace:
 
     Otherwise a second block covers the first one's starts and ends, and each needs less in flight.
     """
-    short = most_tokens * heads * 2 * settings.dim * settings.itemsize <= SHORT_BYTES * card.processors
+    channels = settings.dim + (settings.tail or settings.dim)
+    short = most_tokens * heads * channels * settings.itemsize <= SHORT_BYTES * card.processors
     blocks = card.processors * (1 if short else settings.residents)
     depth = settings.stages if blocks == card.processors else 2
     if settings.wgmma and not settings.copies_apart:

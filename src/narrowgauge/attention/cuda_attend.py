@@ -1,26 +1,31 @@
 """`attention` on an NVIDIA GPU. With shared prefixes, one launch takes those and a second each row's own tokens."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from ..device.describe import view
 from ..runtime import card as cards
-from ..runtime.binding import Bound, integer, real
+from ..runtime.binding import Bound, address, integer, real
 from ..runtime.scratch import Scratch
 from ..runtime.sizes import ceil_div
 from ..runtime.strides import dense_size, overlap
 from . import binding, config
+from . import settings as settings_
 from .kernels.arguments import Batch, Grid, Inputs, Results, Tables
 from .kernels.attend import attend
-from .operands import MOST_TOKENS, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype
+from .kernels.combine import combine
+from .latent_settings import Latent
+from .operands import MOST_TOKENS, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype, result_shape
 from .settings import Problem
 from .shard import Shard
 
 LOG2_E = math.log2(math.e)
 NAMES = (*Storage._fields, *Operands._fields, "out", "lse", "prefix_out", "prefix_lse")
+Launch = Callable[[int, Sequence[Any]], Any]  # on a stream, with the tensors of those names
 
 
 def _tables(storage: Storage, beam_table: Optional) -> Tables:
@@ -51,11 +56,11 @@ def _batch(storage: Storage, operands: Operands, window: int | None, shard: Shar
     )
 
 
-def _inputs(operands: Operands, options: Options, views: binding.TokenViews) -> Inputs:
+def _inputs(operands: Operands, options: Options, tail: int, views: binding.TokenViews) -> Inputs:
     scale, cap = operands.q.shape[-1] ** -0.5 if options.scale is None else options.scale, options.softcap
     return Inputs(
         q=views("q", operands.q),
-        k=views("new_k", operands.new_k),
+        k=views("new_k", operands.new_k, tail=tail),
         v=views("new_v", operands.new_v),
         angles=binding.angle_arguments(Rotation(*operands[-3:]), views),
         scale=real(scale * LOG2_E if cap is None else scale / cap),
@@ -69,50 +74,65 @@ def _typical_new(batch: Batch) -> int:
     return max(min(most, 2 * tokens // rows, tokens - rows + 1), 1) if batch.q_offsets else most
 
 
-def _launch(device: int, problem: Problem, heads: int, arguments: tuple[Any, ...]) -> Bound:
+def _launch(device: int, problem: Problem, heads: int, arguments: tuple[Any, ...]) -> Launch:
     card, batch = cards.card(device), arguments[2]
     sharers = batch.sharers.value if problem.prefix else 1
     units = batch.rows.value // sharers + 2 * bool(batch.q_offsets)
     queries = sharers * _typical_new(batch) * problem.group
-    settings = config.choose(problem, queries, units, heads, bool(batch.window), card)
+    if problem.tail:
+        heads, bf16 = config.latent_heads(problem, queries, card), arguments[3].q.start.type.name == "*bf16"
+        problem, queries = replace(problem, group=problem.group // heads), queries // heads
+        settings: settings_.Attend = config.choose_latent(problem, queries, units, bool(batch.window), bf16, card)
+    else:
+        settings = config.choose(problem, queries, units, heads, bool(batch.window), card)
     longest = min(batch.capacity.value, batch.window[0].value if batch.window else MOST_TOKENS)
     pace = config.pace(settings, heads, units * ceil_div(queries, settings.rows) * longest, card)
-    if problem.prefix:
+    if problem.prefix and not problem.tail:
         pace = pace._replace(lead=1 << 29, early=0)  # the second launch starts as soon as this one has waited
+    arguments += (Grid._make(map(integer, (heads, *pace[1:]))),)
+    if isinstance(settings, Latent):
+        return _latent_launches(device, settings, pace.blocks, arguments)
     scratch = Scratch(pace.blocks * settings.slot_floats * (pace.runs > 1), pace.blocks * settings.warps)
-    grid = Grid._make(map(integer, (heads, *pace[1:])))
-    return Bound(attend, device, (*arguments, grid), settings, pace.blocks, NAMES, scratch)
+    return Bound(attend, device, arguments, settings, pace.blocks, NAMES, scratch)
+
+
+def _latent_launches(device: int, settings: Latent, blocks: int, arguments: tuple[Any, ...]) -> Launch:
+    scratch, (results, grid) = Scratch(2 * blocks * settings.slot_floats, blocks), arguments[4:]
+    first = Bound(attend, device, arguments, settings, blocks, NAMES, scratch)
+    left = address("scratch", torch.float32, True), address("scratch", torch.int64, offset=4 * scratch.floats)
+    second = Bound(
+        combine, device, (*left, results, grid.heads, integer(blocks)), config.combine(settings, blocks),
+        config.combine_blocks(settings, cards.card(device)), ("scratch", *NAMES),
+    )  # fmt: skip
+    return lambda stream, tensors: second(stream, (first(stream, tensors), *tensors))
 
 
 class Attend(cards.OnDevice):
     def __init__(
         self, storage: Storage, operands: Operands, options: Options, out: Optional, lse_out: Optional = None
     ) -> None:
-        q, (_, page_size, heads, dim) = operands.q, storage.k.shape
+        q, (_, page_size, heads, dim) = operands.q, storage.v.shape
         self._device, self._dtype, self._return_lse = (
             q.device.index,
             result_dtype(operands, options),
             options.return_lse,
         )
         card = binding.card_for(q, storage.k.dtype, self._dtype)
-        result, lse = torch.empty(q.shape, dtype=self._dtype, device="meta"), torch.empty(q.shape[:-1], device="meta")
-        (self._shape, self._strides), self._lse_size = dense_size(q.shape), dense_size(q.shape[:-1])
+        result = torch.empty(result_shape(q, dim), dtype=self._dtype, device="meta")
+        lse = torch.empty(q.shape[:-1], device="meta")
+        (self._shape, self._strides), self._lse_size = dense_size(result.shape), dense_size(q.shape[:-1])
         self._in_place = out is not None and binding.by_token(out, 2) is not None
         self._views = binding.TokenViews()
 
-        cache, aligned = binding.cache_arguments(storage)
+        cache, form = binding.cache_arguments(storage, options.style, card)
         batch, inputs = (
             _batch(storage, operands, options.window, options.shard),
-            _inputs(operands, options, self._views),
+            _inputs(operands, options, storage.tail, self._views),
         )
         tables = _tables(storage, operands.beam_table)
         problem = Problem(
-            dim=dim,
-            aligned=aligned,
-            style=options.style,
-            overlap=card.overlaps_launches,
+            **asdict(form),
             itemsize=storage.k.itemsize,
-            token_scales=(_by_token(storage.k_scale), _by_token(storage.v_scale)),
             page_size=0 if storage.k_table is None else page_size,
             group=q.shape[-2] // heads,
             mask_bits=0 if operands.mask is None else mask_bits(operands.mask),
@@ -140,7 +160,7 @@ class Attend(cards.OnDevice):
             arguments = *found, inputs._replace(k=(), v=()), Results(*earlier, (), (), ())
             over_prefixes = replace(problem, prefix=True, relayed=len(tables.pages))
             self._prefixes = _launch(self._device, over_prefixes, heads, arguments)
-            problem, results = replace(problem, follows=True), results._replace(earlier=earlier)
+            problem, results = replace(problem, follows=not storage.tail), results._replace(earlier=earlier)
         self._rows = _launch(self._device, problem, heads, (*found, inputs, results))
 
     def _run(
@@ -181,10 +201,6 @@ def _by_token_and_head(lse: torch.Tensor) -> Optional:
         return lse.view(-1, lse.shape[-1])
     except RuntimeError:
         return None
-
-
-def _by_token(scale: Optional) -> bool:
-    return scale is not None and scale.ndim == 3
 
 
 def _overlapping(out: torch.Tensor, operands: Operands) -> list[str]:

@@ -1,5 +1,7 @@
 """`KVCache.append` and `Rope.apply` on an NVIDIA GPU."""
 
+from dataclasses import asdict
+
 import torch
 
 from ..runtime import card as cards
@@ -15,16 +17,17 @@ from .settings import Standalone
 class Append(cards.OnDevice):
     def __init__(self, storage: Storage, appended: Appended, style: str | None) -> None:
         self._device, self._views = storage.k.device.index, binding.TokenViews()
-        (_, page_size, heads, dim), tokens = storage.k.shape, appended.k_slots.numel()
-        cache, aligned = binding.cache_arguments(storage)
+        (_, page_size, heads, _), tokens = storage.k.shape, appended.k_slots.numel()
+        cache, form = binding.cache_arguments(storage, style, binding.card_for(storage.k, storage.k.dtype))
         arguments = (
             cache,
-            *(self._views(name, getattr(appended, name)) for name in ("new_k", "new_v")),
+            self._views("new_k", appended.new_k, tail=storage.tail),
+            self._views("new_v", appended.new_v),
             *(self._views(name, getattr(appended, name), 0) for name in ("k_slots", "v_slots")),
             binding.angle_arguments(Rotation(*appended[-3:]), self._views),
             *map(integer, (tokens, heads, page_size)),
         )
-        settings = Standalone(dim, aligned, style, binding.card_for(storage.k, storage.k.dtype).overlaps_launches)
+        settings = Standalone(**asdict(form))
         blocks, names = ceil_div(tokens * heads, settings.rows), Storage._fields + Appended._fields
         self._bound = Bound(standalone.append, self._device, arguments, settings, blocks, names)
 
@@ -49,7 +52,7 @@ class Rotate(cards.OnDevice):
             binding.angle_arguments(rotation, self._views),
             *map(integer, (tokens, heads)),
         )
-        settings = Standalone(dim, True, style, binding.card_for(x).overlaps_launches)
+        settings = Standalone(dim, 0, True, style, binding.card_for(x).overlaps_launches, (False, False))
         blocks, names = ceil_div(tokens * heads, settings.rows), ("x", "out", *Rotation._fields)
         self._bound = Bound(standalone.rotate, self._device, arguments, settings, blocks, names)
 

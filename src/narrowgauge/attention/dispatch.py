@@ -7,7 +7,7 @@ import torch
 
 from ..runtime.plans import Plan, Plans, kinds
 from . import checks, plain
-from .operands import Appended, Operands, Optional, Options, Rotation, Storage, result_dtype
+from .operands import Appended, Operands, Optional, Options, Rotation, Storage, result_dtype, result_shape
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -18,8 +18,8 @@ def _attend_plainly(options: Options, cache: Storage, operands: Operands, out: O
 
 
 def _attend_to_nothing(dtype: torch.dtype, cache: Storage, operands: Operands, out: Optional, _: Optional) -> Pair:
-    q = operands.q
-    return q.new_empty(q.shape, dtype=dtype) if out is None else out, q.new_empty(q.shape[:-1], dtype=torch.float32)
+    q, shape = operands.q, result_shape(operands.q, cache.v.shape[3])
+    return q.new_empty(shape, dtype=dtype) if out is None else out, q.new_empty(shape[:-1], dtype=torch.float32)
 
 
 def _plan_attention(cache: Storage, operands: Operands, options: Options, out: Optional, lse_out: Optional) -> Plan:

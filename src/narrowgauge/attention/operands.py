@@ -30,6 +30,11 @@ class Storage(NamedTuple):
         return (self.k if self.k_table is None else self.k_table).shape[0]
 
     @property
+    def tail(self) -> int:
+        """The channels that only keys have. With any, the cache is MLA's: its values are its keys' other channels."""
+        return self.k.shape[-1] - self.v.shape[-1]
+
+    @property
     def capacity(self) -> int:
         """The most tokens that a row can hold. A page list of its own may allow fewer."""
         return min(self.k.shape[1] * (1 if self.k_table is None else self.k_table.shape[-1]), MOST_TOKENS)
@@ -79,6 +84,10 @@ class Appended(NamedTuple):
 
 def result_dtype(operands: Operands, options: Options) -> torch.dtype:
     return operands.q.dtype if operands.out_scale is None and options.out_factor is None else FP8
+
+
+def result_shape(q: torch.Tensor, value_dim: int) -> tuple[int, ...]:
+    return (*q.shape[:-1], value_dim)
 
 
 def mask_bits(mask: torch.Tensor) -> int:

@@ -8,7 +8,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from ..runtime.plans import kinds
 from . import aliasing, dispatch
-from .operands import Appended, Operands, Options, Rotation, Storage, result_dtype
+from .operands import Appended, Operands, Options, Rotation, Storage, result_dtype, result_shape
 from .shard import Shard
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -37,9 +37,9 @@ def _attend(*arguments: Any) -> Pair:
 
 
 def _attend_fake(*arguments: Any) -> Pair:
-    _, operands, options = _records(arguments)
-    q = operands.q
-    return q.new_empty(q.shape, dtype=result_dtype(operands, options)), q.new_empty(q.shape[:-1], dtype=torch.float32)
+    cache, operands, options = _records(arguments)
+    q, shape = operands.q, result_shape(operands.q, cache.v.shape[3])
+    return q.new_empty(shape, dtype=result_dtype(operands, options)), q.new_empty(shape[:-1], dtype=torch.float32)
 
 
 def _append(*arguments: Any) -> None:
@@ -67,7 +67,7 @@ def _write_through_buffers(op: Any, name: str, rest: str, run: Callable[..., Any
 
     schema = f"(Tensor(a!)[] buffers, int[] owners, SymInt[] geometry, Tensor?[] others, {rest}"
     whole = torch.library.custom_op(f"narrowgauge::{name}", on_views(run), mutates_args=("buffers",), schema=schema)
-    whole.register_fake(lambda *arguments: fake(*arguments[3], *arguments[4:]))
+    whole.register_fake(on_views(fake))
 
     @op.register_torch_dispatch(FunctionalTensorMode)
     def _(mode: Any, function: Any, types: Any, arguments: tuple[Any, ...], keywords: Any) -> Any:

@@ -16,6 +16,7 @@ from .operands import (
     Storage,
     mask_bits,
     result_dtype,
+    result_shape,
 )
 from .shard import Shard
 
@@ -28,6 +29,11 @@ def rotate(x: torch.Tensor, rotation: Rotation, style: str | None) -> torch.Tens
         return x
     cos, sin = look_up(cos, sin, positions.reshape(x.shape[:-2]))
     return turn(x, cos, sin, style)
+
+
+def _rotate_tail(x: torch.Tensor, cache: Storage, rotation: Rotation, style: str | None) -> torch.Tensor:
+    """The last `cache.tail` channels, which without a tail is all."""
+    return rotate(x[..., -cache.tail :], rotation, style)
 
 
 def look_up(cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -75,14 +81,19 @@ def _load(pool: torch.Tensor, scales: Optional, place: tuple[torch.Tensor, torch
 
 
 def append(cache: Storage, appended: Appended, style: str | None) -> None:
-    pages, page_size, heads, dim = cache.k.shape
+    pages, page_size = cache.k.shape[:2]
     k_slots, v_slots = appended.k_slots.flatten().long(), appended.v_slots.flatten().long()
     kept = (torch.minimum(k_slots, v_slots) >= 0) & (torch.maximum(k_slots, v_slots) < pages * page_size)
-    for pool, scales, slots, values in (
-        (cache.k, cache.k_scale, k_slots[kept], rotate(appended.new_k, Rotation(*appended[-3:]), style)),
-        (cache.v, cache.v_scale, v_slots[kept], appended.new_v),
-    ):
-        _store(pool, scales, (slots // page_size, slots % page_size), values.reshape(-1, heads, dim)[kept])
+    k_place, v_place = ((slots[kept] // page_size, slots[kept] % page_size) for slots in (k_slots, v_slots))
+    keys = _rotate_tail(appended.new_k, cache, Rotation(*appended[-3:]), style)
+    keys, values = (x.reshape(-1, *x.shape[-2:])[kept] for x in (keys, appended.new_v))
+    if cache.tail:
+        _store(cache.k, cache.k_scale, k_place, torch.cat([values, keys], -1))
+        if cache.k_scale is not None and cache.v_scale is not None and cache.v_scale.ndim == 3:
+            cache.v_scale[k_place] = cache.k_scale[k_place]
+    else:
+        _store(cache.k, cache.k_scale, k_place, keys)
+        _store(cache.v, cache.v_scale, v_place, values)
 
 
 def find_slots(cache: Storage, rows: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -175,7 +186,9 @@ class _Request:
             return None
         k = _load(cache.k, cache.k_scale, (k_slots // page_size, k_slots % page_size))
         v = _load(cache.v, cache.v_scale, (v_slots // page_size, v_slots % page_size))
-        q = rotate(self.own(self.operands.q), self.rotation(), options.style).float().unflatten(1, (kv_heads, -1))
+        q = self.own(self.operands.q)
+        q = torch.cat([q[..., : -cache.tail], _rotate_tail(q, cache, self.rotation(), options.style)], -1)
+        q = q.float().unflatten(1, (kv_heads, -1))
         logits = torch.einsum("nhgd,thd->nhgt", q, k) * (dim**-0.5 if options.scale is None else options.scale)
         if options.softcap is not None:
             logits = options.softcap * (logits / options.softcap).tanh()
@@ -202,8 +215,8 @@ def _requests(cache: Storage, operands: Operands, tokens: int, shard: Shard) -> 
 
 
 def attend(cache: Storage, operands: Operands, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
-    q = operands.q
-    out = q.new_zeros((q.shape[:-2].numel(), *q.shape[-2:]), dtype=torch.float32)
+    q, shape = operands.q, result_shape(operands.q, cache.v.shape[3])
+    out = q.new_zeros((q.shape[:-2].numel(), *shape[-2:]), dtype=torch.float32)
     lse = out.new_full(out.shape[:-1], -math.inf)
     requests = _requests(cache, operands, len(out), options.shard or Shard())
     for request in requests:
@@ -218,7 +231,7 @@ def attend(cache: Storage, operands: Operands, options: Options) -> tuple[torch.
             result = request.attend(options) if request.sound else None
             out[request.tokens], lse[request.tokens] = result or (math.nan, math.nan)
     scale = out.new_tensor(options.out_factor or 1.0) if operands.out_scale is None else operands.out_scale
-    return _narrow(out, scale, result_dtype(operands, options)).view(q.shape), lse.view(q.shape[:-1])
+    return _narrow(out, scale, result_dtype(operands, options)).view(shape), lse.view(q.shape[:-1])
 
 
 def merge(

@@ -11,13 +11,20 @@ class Heads:
     """What a kernel must know of the heads that it loads and stores."""
 
     dim: int
+    tail: int  # MLA's further channels of a key. The kernels take those as K, and the first `dim` as V and as K too
     aligned: bool  # whether the cache's heads are dense, and start on 16 bytes
     style: str | None  # of RoPE
     overlap: bool
+    token_scales: tuple[bool, bool]  # of K and of V
 
     @property
     def padded(self) -> int:
         return max(next_power_of_two(self.dim), 64)
+
+    @property
+    def keys(self) -> "Heads":
+        """The same, for what is loaded and stored as K."""
+        return replace(self, dim=self.tail, tail=0) if self.tail else self
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,6 @@ class Standalone(Heads):
 @dataclass(frozen=True)
 class Problem(Heads):
     itemsize: int
-    token_scales: tuple[bool, bool]  # of K and of V
     page_size: int  # 0 without a table
     group: int  # query heads for each KV head
     mask_bits: int
@@ -55,7 +61,9 @@ class Attend(Problem):
     idle_steps: int
     wgmma: bool
     copies_apart: bool = False  # whether a further warpgroup makes the copies
+    ring_offset: int = 0
     copier_registers = 56
+    widens = False  # whether 8-bit values become fp16 in shared memory
 
     @property
     def warps(self) -> int:
@@ -85,6 +93,11 @@ class Attend(Problem):
         return min(self.vectors, 8)
 
     @property
+    def line_bytes(self) -> int:
+        """Of a token, in one panel of a stage."""
+        return 128 if self.wgmma else 16 * self.token_lanes
+
+    @property
     def fetched_rows(self) -> int:
         """The queries that registers hold at once."""
         return min(self.held_rows, self.warps * (512 if self.style else 2048) // self.padded)
@@ -93,6 +106,11 @@ class Attend(Problem):
     def held_rows(self) -> int:
         """Outside the main loop a warp takes whole rows, so there is at least one for each."""
         return max(self.rows, self.warps)
+
+    @property
+    def merged_rows(self) -> int:
+        """Those whose results registers hold at once."""
+        return self.held_rows
 
     @property
     def parts(self) -> int:
@@ -123,7 +141,21 @@ class Attend(Problem):
 
     @property
     def side_bytes(self) -> int:
-        return self.tokens * 16 * self.vectors
+        return self.tokens * self.padded * (2 if self.wgmma else self.itemsize)
+
+    @property
+    def values_offset(self) -> int:
+        """In a stage."""
+        return self.side_bytes
+
+    @property
+    def scales_offset(self) -> int:
+        return 2 * self.side_bytes
+
+    @property
+    def scales_stride(self) -> int:
+        """Between stages."""
+        return self.stage_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -131,11 +163,19 @@ class Attend(Problem):
 
     @property
     def queries_offset(self) -> int:
-        return self.teams * self.stages * self.stage_bytes
+        return self.ring_offset + self.teams * self.stages * self.stage_bytes
 
     @property
     def query_bytes(self) -> int:
         return 2 * self.padded + 16
+
+    @property
+    def factors_offset(self) -> int:
+        return self.queries_offset + 2 * self.padded
+
+    @property
+    def factors_stride(self) -> int:
+        return self.query_bytes
 
     @property
     def _queries_end(self) -> int:

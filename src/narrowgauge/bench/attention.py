@@ -37,11 +37,9 @@ def against_peers(cases: Sequence[Case], ceilings: Ceilings) -> Iterator[Record]
         for name, builder in attention_peers.builders(case):
             tolerance = FP8_MATHS_TOLERANCE if name == "xqa" and case.cache.itemsize == 1 else TOLERANCE
             sides[name] = Contender(attention_peers.calls(builder, case, data), expected, tolerance)
-        nbytes = 2 * case.tokens_read * case.kv_heads * (case.dim * case.cache.itemsize + 4 * case.token_scales)
-        flops = 4 * sum(min(n, case.window or n) for n in case.lengths) * data.q[0].numel()
         error = row_error(sides["ours"].calls[0](), expected)
         yield {"case": case.name, "cache": case.cache_name} | against_best(
-            race(sides), ceilings.floor_us(nbytes, flops), error
+            race(sides), ceilings.floor_us(case.bytes_read, case.flops), error
         )
         del data, sides
         torch.cuda.empty_cache()

@@ -2,14 +2,13 @@
 
 import random
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..attention.operands import FP8
 from .timing import copies
 
-PAGE = 16
 FEWEST_COPIES = 8  # our kernel prefetches only its first tokens, and those of fewer copies could all stay in L2
 NAMES = {torch.bfloat16: "bf16", FP8: "fp8", torch.int8: "int8"}
 
@@ -22,6 +21,8 @@ class Case:
     kv_heads: int = 8
     group: int = 4  # query heads for each of those
     dim: int = 128
+    value_dim: int | None = None  # for MLA
+    page: int = 16
     new: int = 1
     window: int | None = None
     sharers: int = 1  # each run of this many rows has `prefix` tokens in common
@@ -39,6 +40,16 @@ class Case:
         own = sum(min(length - self.prefix, self.window or length) for length in self.lengths)
         return own + len(self.lengths) // self.sharers * self.prefix
 
+    @property
+    def bytes_read(self) -> int:
+        sides = 1 if self.value_dim else 2
+        return sides * self.tokens_read * self.kv_heads * (self.dim * self.cache.itemsize + 4 * self.token_scales)
+
+    @property
+    def flops(self) -> int:
+        seen = sum(min(length, self.window or length) for length in self.lengths)
+        return 2 * seen * self.new * self.kv_heads * self.group * (self.dim + (self.value_dim or self.dim))
+
 
 class Data(NamedTuple):
     q: torch.Tensor  # [batch, new, heads, dim]
@@ -55,6 +66,29 @@ def _batches() -> dict[str, tuple[int, ...]]:
     even = [(1, 1024), (1, 8192), (1, 131072), (8, 4096), (64, 1024), (64, 4096)]
     ragged = tuple(min(32768, int(draw.lognormvariate(7, 1.3)) + 1) for _ in range(64))
     return {f"{batch}x{length}": (length,) * batch for batch, length in even} | {"64-ragged": ragged}
+
+
+def latent_case(
+    batch: str, lengths: tuple[int, ...], heads: int, cache: torch.dtype = torch.bfloat16, **rest: Any
+) -> Case:
+    name = f"mla-{batch}-{heads}h"
+    return Case(name, lengths, cache, 1, heads, dim=576, value_dim=512, page=64, flashinfer=False, **rest)
+
+
+def _latent_cases() -> list[Case]:
+    batches = _batches()
+    return [
+        *(
+            latent_case(name, batches[name], heads, cache)
+            for cache in (torch.bfloat16, FP8)
+            for heads in (16, 128)
+            for name in ("1x1024", "1x8192", "1x131072", "8x4096", "64x4096", "64-ragged")
+        ),
+        *(latent_case("64x4096", batches["64x4096"], heads) for heads in (8, 32, 64)),
+        *(latent_case("64x4096", batches["64x4096"], heads, FP8, token_scales=True) for heads in (16, 128)),
+        *(latent_case("2-drafts", (4096,) * 24, heads, new=2) for heads in (16, 128)),
+        *(latent_case("512x300", (300,) * 512, heads) for heads in (16, 128)),
+    ]
 
 
 def standard_cases() -> list[Case]:
@@ -80,6 +114,7 @@ def standard_cases() -> list[Case]:
         Case("2048x128", (128,) * 2048),
         Case("3x20000-2kv", (20000,) * 3, kv_heads=2),
         Case("21x700-5kv", (700,) * 21, kv_heads=5),
+        *_latent_cases(),
     ]
 
 
@@ -87,21 +122,23 @@ def build(case: Case) -> Data:
     def draw(*shape: int) -> torch.Tensor:
         return torch.randn(*shape, case.dim, dtype=torch.bfloat16, device="cuda")
 
-    batch, shared = len(case.lengths), case.prefix // PAGE
-    counts = [shared] * (batch // case.sharers) + [-(-length // PAGE) - shared for length in case.lengths]
+    batch, shared = len(case.lengths), case.prefix // case.page
+    counts = [shared] * (batch // case.sharers) + [-(-length // case.page) - shared for length in case.lengths]
     lists = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
     rows = [torch.cat([lists[row // case.sharers], own]) for row, own in enumerate(lists[-batch:])]
     table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).cuda()
     spread = 24 if case.cache == torch.int8 else 1
-    k, v = ((draw(sum(counts), PAGE, case.kv_heads) * spread).to(case.cache) for _ in "kv")
+    k, v = ((draw(sum(counts), case.page, case.kv_heads) * spread).to(case.cache) for _ in "kv")
     scale = None if case.cache.itemsize == 2 else torch.full((), 1 / spread, device="cuda")
-    by_token = ((torch.rand(sum(counts), case.kv_heads, PAGE, device="cuda").mT + 0.5) / spread for _ in "kv")
-    pools = [(k.clone(), v.clone()) for _ in range(max(copies(2 * case.tokens_read * k[0, 0].nbytes), FEWEST_COPIES))]
+    by_token = ((torch.rand(sum(counts), case.kv_heads, case.page, device="cuda").mT + 0.5) / spread for _ in "kv")
+    keys = [k.clone() for _ in range(max(copies(case.bytes_read), FEWEST_COPIES))]
+    pools = [(k, k[..., : case.value_dim] if case.value_dim else v.clone()) for k in keys]
+    scales = tuple(by_token) if case.token_scales else (scale, scale)
     angles = torch.outer(torch.arange(max(case.lengths) * case.step), 1e4 ** -torch.arange(0, 1, 2 / case.dim)).cuda()
     return Data(
         draw(batch, case.new, case.kv_heads * case.group),
         pools,
-        tuple(by_token) if case.token_scales else (scale, scale),
+        (scales[0], None) if case.value_dim else scales,
         table,
         torch.tensor(case.lengths, dtype=torch.int32, device="cuda"),
         (draw(batch, case.new, case.kv_heads), draw(batch, case.new, case.kv_heads)),

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .attention_cases import PAGE, Case, Data
+from .attention_cases import Case, Data
 from .timing import copies
 
 Pool = tuple[torch.Tensor, torch.Tensor]
 Attend = Callable[[torch.Tensor, Pool], torch.Tensor]  # takes [tokens, heads, dim]
 Builder = Callable[[Case, Data], Attend]
 SDPA = "sdpa"
-PACKAGES = {"flashinfer": "flashinfer-python", "fa3_fwd_interface": "fa3-fwd"}
+PACKAGES = {"flashinfer": "flashinfer-python", "fa3_fwd_interface": "fa3-fwd", "flash_mla": "tokenspeed-flashmla"}
 
 
 def versions() -> dict[str, str]:
@@ -28,6 +28,10 @@ def versions() -> dict[str, str]:
 def builders(case: Case) -> Iterator[tuple[str, Builder]]:
     """The installed peers that can run a case."""
     plain, wide = case.new == 1 and case.window is None, case.cache.itemsize == 2
+    if case.value_dim:
+        if wide and "tokenspeed-flashmla" in versions():  # whose FP8 cache is for sparse attention alone
+            yield "flashmla", _flash_mla
+        return
     if "flashinfer-python" in versions() and case.flashinfer:
         yield "xqa", _xqa
         if case.sharers > 1:
@@ -38,18 +42,18 @@ def builders(case: Case) -> Iterator[tuple[str, Builder]]:
     if wide and case.sharers == 1 and not case.step:
         if "fa3-fwd" in versions() and case.window is None:  # its published build has no windows
             yield "fa3", _flash_attention_3
-        if not versions() and plain and len(set(case.lengths)) == 1:
+        if versions().keys() <= {"tokenspeed-flashmla"} and plain and len(set(case.lengths)) == 1:
             yield SDPA, _sdpa
 
 
 def calls(builder: Builder, case: Case, data: Data) -> list[Callable[[], torch.Tensor]]:
     if builder in (_flash_attention_3, _sdpa):  # their own copies are padded to the longest row
-        data = data._replace(pools=data.pools[: copies(2 * case.tokens_read * data.pools[0][0][0, 0].nbytes)])
-    attend = _after_append(builder(case, data), data) if case.step else builder(case, data)
+        data = data._replace(pools=data.pools[: copies(case.bytes_read)])
+    attend = _after_append(builder(case, data), case, data) if case.step else builder(case, data)
     q = data.q.flatten(0, 1)
 
     def call(pool: Pool) -> torch.Tensor:
-        return attend(q, pool).view(data.q.shape)
+        return attend(q, pool).view(*data.q.shape[:-1], -1)
 
     return [partial(call, pool) for pool in data.pools]
 
@@ -58,11 +62,13 @@ def _workspace() -> torch.Tensor:
     return torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")
 
 
-def _page_lists(table: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _page_lists(
+    table: torch.Tensor, lengths: torch.Tensor, page: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Offsets, pages, and the tokens in each last page."""
-    counts = (lengths + PAGE - 1) // PAGE
+    counts = (lengths + page - 1) // page
     used = torch.arange(table.shape[1], device=table.device) < counts[:, None]
-    return F.pad(counts.cumsum(0), (1, 0)).int(), table[used], (lengths - 1) % PAGE + 1
+    return F.pad(counts.cumsum(0), (1, 0)).int(), table[used], (lengths - 1) % page + 1
 
 
 def _every(step: int, end: int) -> torch.Tensor:
@@ -90,7 +96,12 @@ def _decode(case: Case, data: Data) -> Attend:
 
     wrapper = BatchDecodeWithPagedKVCacheWrapper(_workspace(), use_tensor_cores=True)
     wrapper.plan(
-        *_page_lists(data.table, data.lengths), data.q.shape[2], case.kv_heads, case.dim, PAGE, **_dtypes(case)
+        *_page_lists(data.table, data.lengths, case.page),
+        data.q.shape[2],
+        case.kv_heads,
+        case.dim,
+        case.page,
+        **_dtypes(case),
     )
     return wrapper.run
 
@@ -98,8 +109,8 @@ def _decode(case: Case, data: Data) -> Attend:
 def _balanced(case: Case, data: Data) -> Attend:
     from flashinfer import BatchAttention
 
-    wrapper, (offsets, pages, _) = BatchAttention(), _page_lists(data.table, data.lengths)
-    sizes = data.q.shape[2], case.kv_heads, case.dim, case.dim, PAGE
+    wrapper, (offsets, pages, _) = BatchAttention(), _page_lists(data.table, data.lengths, case.page)
+    sizes = data.q.shape[2], case.kv_heads, case.dim, case.dim, case.page
     wrapper.plan(_every(1, len(data.q)), offsets, pages, data.lengths, *sizes, **_dtypes(case))
     return lambda q, pool: wrapper.run(q, pool)[0]
 
@@ -108,12 +119,21 @@ def _cascade(case: Case, data: Data) -> Attend:
     from flashinfer import MultiLevelCascadeAttentionWrapper
 
     leaders = data.table[:: case.sharers]
-    shared = _page_lists(leaders, data.lengths.new_full((len(leaders),), case.prefix))
-    own = _page_lists(data.table[:, case.prefix // PAGE :], data.lengths - case.prefix)
+    shared = _page_lists(leaders, data.lengths.new_full((len(leaders),), case.prefix), case.page)
+    own = _page_lists(data.table[:, case.prefix // case.page :], data.lengths - case.prefix, case.page)
     rows = [_every(case.sharers, len(data.q)), _every(1, len(data.q))]
     wrapper = MultiLevelCascadeAttentionWrapper(2, _workspace())
-    wrapper.plan(rows, *zip(shared, own, strict=True), data.q.shape[2], case.kv_heads, case.dim, PAGE, **_dtypes(case))
+    wrapper.plan(
+        rows, *zip(shared, own, strict=True), data.q.shape[2], case.kv_heads, case.dim, case.page, **_dtypes(case)
+    )
     return wrapper.run
+
+
+def _flash_mla(case: Case, data: Data) -> Attend:
+    from flash_mla import flash_mla_with_kvcache, get_mla_metadata
+
+    found = data.table, data.lengths, case.value_dim, get_mla_metadata()[0]  # the first call fills in the plan
+    return lambda q, pool: flash_mla_with_kvcache(data.q, pool[0], *found, causal=case.new > 1)[0]
 
 
 def _unpaged(data: Data) -> dict[int, Pool]:
@@ -127,7 +147,7 @@ def _flash_attention_3(case: Case, data: Data) -> Attend:
 
     caches, (batch, new, heads, dim) = _unpaged(data), data.q.shape
     options: dict[str, Any] = {"causal": new > 1, "window_size": (case.window - 1, 0) if case.window else (-1, -1)}
-    longest = data.table.shape[1] * PAGE
+    longest = data.table.shape[1] * case.page
     plan = get_scheduler_metadata(batch, new, longest, heads, case.kv_heads, dim, data.lengths, **options)
     options |= {"cache_seqlens": data.lengths, "scheduler_metadata": plan}
     return lambda q, pool: flash_attn_with_kvcache(data.q, *caches[pool[0].data_ptr()], **options)
@@ -143,12 +163,12 @@ def _sdpa(case: Case, data: Data) -> Attend:
     return attend
 
 
-def _after_append(attend: Attend, data: Data) -> Attend:
+def _after_append(attend: Attend, case: Case, data: Data) -> Attend:
     """FlashInfer's RoPE and append, for one new token."""
     from flashinfer import append_paged_kv_cache, apply_rope_with_cos_sin_cache
 
     (k, v), positions, rows = data.appended, data.lengths - 1, _every(1, len(data.q) - 1)
-    offsets, pages, last = _page_lists(data.table, data.lengths)
+    offsets, pages, last = _page_lists(data.table, data.lengths, case.page)
 
     def step(q: torch.Tensor, pool: Pool) -> torch.Tensor:
         turned, keys = apply_rope_with_cos_sin_cache(positions, q.flatten(1), k.flatten(1), q.shape[2], data.cos_sin)

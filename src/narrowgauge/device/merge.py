@@ -32,11 +32,11 @@ def cleared(values: gl.tensor, logs: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def absorb(total: gl.tuple, values: gl.tensor, logs: gl.tensor) -> gl.tuple:
-    """An empty part's values must be finite, or `cleared`."""
+def absorb(total: gl.tuple, values: gl.tensor, logs: gl.tensor, factors: gl.tensor = 1.0) -> gl.tuple:
+    """An empty part's values, which `factors` multiply, must be finite or `cleared`."""
     top = gl.maximum(total[0], gl.max(logs, 0)[None, :, :])
     weights, decay = gl.exp2(logs - shift(top)), gl.exp2(total[0] - shift(top))
-    terms = values.to(gl.float32) * weights
+    terms = values.to(gl.float32) * (weights * factors)
     return top, total[1] * decay + gl.sum(weights, 0)[None, :, :], total[2] * decay + gl.sum(terms, 0)[None, :, :]
 
 

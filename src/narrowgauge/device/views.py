@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .arguments import Matrix, View
+from .ptx import unhoisted
 
 
 @gluon.jit
@@ -31,6 +32,16 @@ def moved(pointer: gl.tensor, index: gl.tensor, stride: gl.tensor) -> gl.tensor:
         operands = [index, stride * BYTES, pointer]
         address = gl.inline_asm_elementwise("mad.wide.s32 $0, $1, $2, $3;", "=l,r,r,l", operands, gl.int64, True, 1)
         return address.to(pointer.dtype)
+
+
+@gluon.jit
+def own_strides(view: View) -> View:
+    """For a specialised warp's loop. What it shares with other partitions is spilled, and loaded at each use."""
+    strides: gl.tuple = ()
+    for axis in gl.static_range(len(view.strides)):
+        stride = view.strides[axis]
+        strides += (unhoisted(stride) if stride.dtype == gl.int32 else stride,)
+    return View(view.start, strides)
 
 
 @gluon.jit

@@ -124,6 +124,12 @@ def load_words(addresses: gl.tensor) -> gl.tuple:
     return _load_four("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", addresses)
 
 
+@gluon.jit
+def store_words(addresses: gl.tensor, words: gl.tuple) -> None:
+    TEXT: gl.constexpr = "st.shared.v4.b32 [$1], {$2, $3, $4, $5};"
+    gl.inline_asm_elementwise(TEXT, "=r,r,r,r,r,r", (addresses,) + words, gl.int32, False, 1)
+
+
 @gluon.constexpr_function
 def _matrices_text(transposed: bool) -> str:
     return f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [$4];"

@@ -16,13 +16,16 @@ from ...device.views import cell
 from ...runtime.compat import barrier
 from .arguments import Batch, Cache, Grid, Inputs, Results, Tables
 from .feed import Feed, append_tokens, arrived_pages, fill_stage, first_pages, first_unwritten, step_positions
-from .finish import finish_segment, merge_teams
+from .finish import finish_segment
+from .latent_loop import loop_in_roles
+from .parts import finish_or_leave, note_split
 from .queries import fetch_queries, stage_queries
 from .reports import forget_lost, report_stale, was_stale
 from .rows import differ
 from .schedule import count_units, find_run, next_segment, no_run, read_chunk, read_unit, readable_prefix
 from .sight import is_spoilt
 from .stages import prefetch_step
+from .teams import publish_states
 from .warp_loop import loop_in_warps
 from .warpgroup_loop import loop_in_warpgroups
 
@@ -33,16 +36,21 @@ def _head_scale(scales: gl.tuple, head: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _attend_segment(feed: Feed, inputs: Inputs, factors: gl.tuple, lead: gl.tensor, S: gl.constexpr) -> gl.tuple:
+def _attend_segment(feed: Feed, inputs: Inputs, factors: gl.tuple, lead: gl.tensor, S: gl.constexpr) -> None:
+    """Leaves each team's part in shared memory."""
     if S.appends and not S.prefix and first_unwritten(feed.segment, S) < feed.segment.last:
         append_tokens(feed, inputs, S)
-    if S.wgmma:
-        state, sight = loop_in_warpgroups(feed, inputs, factors[0], lead, S)
+    if S.wgmma and S.tail:
+        loop_in_roles(feed, inputs, factors, lead, S)
     else:
-        state, sight = loop_in_warps(feed, inputs, factors[0], lead, S)
-    warp_memory.wait(0)
+        if S.wgmma:
+            state, sight = loop_in_warpgroups(feed, inputs, factors[0], lead, S)
+        else:
+            state, sight = loop_in_warps(feed, inputs, factors[0], lead, S)
+        warp_memory.wait(0)
+        barrier()
+        publish_states(state, factors[1], is_spoilt(feed.segment, sight, S), S)
     barrier()
-    return merge_teams(state, factors[1], is_spoilt(feed.segment, sight, S), S)
 
 
 @gluon.jit
@@ -94,8 +102,13 @@ def attend(
         stage_queries(fetched, inputs, batch, segment, head, S)
         barrier()
         planned = ~was_stale(turn, S)
+        if S.tail:
+            note_split(segment, grid, scratch, S)
         if planned & (segment.first < segment.last):
-            total = _attend_segment(feed, inputs, factors, grid.lead, S)
-            finish_segment(total, results, batch, segment, head, grid, scratch, S)
+            _attend_segment(feed, inputs, factors, grid.lead, S)
+            if S.tail:
+                finish_or_leave(results, batch, segment, head, scratch, S)
+            else:
+                finish_segment(results, batch, segment, head, grid, scratch, S)
         warp_memory.wait(0)
         run = rest

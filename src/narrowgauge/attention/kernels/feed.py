@@ -108,7 +108,7 @@ def append_tokens(feed: Feed, inputs: Inputs, S: gl.constexpr) -> None:
         tokens, live = request.first + in_sequence - first_new, positions < end
         pages, within = find_pages(tables, batch, request, positions, S), within_page(positions, S)
         values = load_heads(cell(inputs.v, (tokens, head)), live, S)
-        keys = rotated(fetch_rotation(cell(inputs.k, (tokens, head)), live, inputs.angles, tokens, in_sequence, S))
+        keys = rotated(fetch_rotation(cell(inputs.k, (tokens, head)), live, inputs.angles, tokens, in_sequence, S.keys))
         places = (pages[0], within, head), (pages[1], within, head)
         store_tokens(cache, places, keys, values, live & is_held(cache, pages), S)
     barrier()

@@ -1,4 +1,4 @@
-"""From the warps' states to the result, merging in a fixed order: a block's teams, then the blocks that share a tile.
+"""From the teams' parts to the result, merging the blocks that share a tile in a fixed order.
 
 Those blocks form a tree. Its root has the tile's first step and writes the result. Any other block meets the tile
 first thing, and leaves one part in its own slot of the scratch memory.
@@ -9,49 +9,14 @@ from triton.experimental.gluon import language as gl
 
 from ...device import warp_memory
 from ...device.flags import await_flag, raise_flag
-from ...device.merge import absorb, as_part, cleared, empty_total
-from ...device.overlap import await_previous_kernel
+from ...device.merge import absorb, as_part
 from ...device.ptx import pinned, shared_base, unhoisted
-from ...device.views import axis, axis_beside, below, cell, load_column, moved, squeezed, store_column
-from ...runtime.compat import barrier
+from ...device.views import axis, axis_beside, below, moved, store_column
 from .arguments import Batch, Grid, Results
-from .queries import identify, warp_rows
+from .queries import identify
+from .results import write_results
 from .schedule import Segment
-from .tokens import narrow, row_layout
-from .warp_products import value_channels
-
-
-@gluon.jit
-def _split_channels(LAYOUT: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """Into what differs between lanes, and the constant for each register."""
-    channel, lanes = axis(2, S.padded, LAYOUT), LAYOUT.size_per_thread[2] * (LAYOUT.threads_per_warp[2] - 1)
-    return channel & lanes, channel & ~lanes
-
-
-@gluon.jit
-def _read_parts(start: gl.tensor, PARTS: gl.constexpr, APART: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """In shared memory a row's log follows its values."""
-    LAYOUT: gl.constexpr = row_layout(S.held_rows, S.padded, S.warps)
-    rows, parts = start + axis(1, S.held_rows, LAYOUT) * S.part_bytes, axis(0, PARTS, LAYOUT) * (APART * S.part_bytes)
-    lane, register = _split_channels(LAYOUT, S)
-    values = warp_memory.load(pinned(rows + 4 * lane) + (parts + 4 * register), gl.float32, LAYOUT.size_per_thread[2])
-    return values, warp_memory.load(squeezed(pinned(rows) + (parts + 4 * S.padded)), gl.float32, 1)[:, :, None]
-
-
-@gluon.jit
-def merge_teams(state: gl.tuple, factor: gl.tensor, spoilt: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    """Over the ring, once every warp has left it. Queries that are `spoilt` become NaN."""
-    MMA: gl.constexpr = state[2].type.layout
-    values, logs = as_part((state[0], gl.sum(state[1], 1)[:, None, :], state[2]), factor)
-    row = axis(0, S.warps, MMA) // S.team_warps * S.part_rows + warp_rows(MMA, S)
-    starts, index = shared_base() + row * S.part_bytes, axis(1, S.padded, MMA)
-    addresses = pinned(starts + 4 * value_channels(index & 7, S)) + 4 * value_channels(index & -8, S)
-    warp_memory.store(addresses, values, True, 1)
-    warp_memory.store(starts + 4 * S.padded, gl.where(spoilt, float("nan"), logs), True, 1)
-    barrier()
-    values, logs = _read_parts(shared_base(), S.teams, S.part_rows, S)
-    total = empty_total(S.held_rows, S.padded, row_layout(S.held_rows, S.padded, S.warps))
-    return absorb(total, cleared(values, logs), logs)
+from .teams import merge_teams, read_parts
 
 
 @gluon.jit
@@ -89,7 +54,7 @@ def _absorb_children(
         warp_memory.commit()
         warp_memory.wait(0)
         for first in range(0, count, S.parts):
-            values, logs = _read_parts(start + first * BYTES, S.parts, S.held_rows, S)
+            values, logs = read_parts(start + first * BYTES, S.parts, S.held_rows, S)
             total = absorb(total, values, gl.where(axis_beside(logs, 0, S.parts) < count - first, logs, -float("inf")))
         warp_memory.converge()
     return total
@@ -119,36 +84,12 @@ def _merge_blocks(
 
 
 @gluon.jit
-def _write_results(
-    total: gl.tuple, results: Results, place: gl.tuple, live: gl.tensor, in_batch: gl.tensor, S: gl.constexpr
-) -> None:
-    """`place` is each row's token and head."""
-    LOG2_E: gl.constexpr = 1.4426950408889634
-    channel = axis_beside(total[2], 2, S.padded)
-    real = live & (channel < S.dim)
-    if len(results.earlier):
-        await_previous_kernel(S.overlap)
-        values = gl.load(cell(results.earlier[0], place) + channel, real)
-        total = absorb(total, values, load_column(cell(results.earlier[1], place), live, 0.0) * LOG2_E)
-    if len(results.sinks):
-        sinks = gl.load(cell(results.sinks, (place[1],)), in_batch, -float("inf")).to(gl.float32)
-        total = absorb(total, gl.zeros_like(total[2]), sinks * LOG2_E)
-    values, logs = as_part(total, 1.0)
-    if len(results.out_scale):
-        scale = results.out_scale[0] if len(results.out_scale) == 1 else gl.load(results.out_scale.start)
-        values = narrow(values, scale, gl.float8e4nv)
-    gl.store(cell(results.out, place) + channel, values, real)
-    if len(results.lse):
-        store_column(cell(results.lse, place), logs * (1 / LOG2_E), live)
-
-
-@gluon.jit
 def finish_segment(
-    total: gl.tuple, results: Results, batch: Batch, segment: Segment, kv_head: gl.tensor, grid: Grid,
-    scratch: gl.tuple, S: gl.constexpr,
-) -> None:  # fmt: skip
+    results: Results, batch: Batch, segment: Segment, kv_head: gl.tensor, grid: Grid, scratch: gl.tuple, S: gl.constexpr
+) -> None:
+    total = merge_teams(0, S)
     row = axis_beside(total[2], 1, S.held_rows)
     token, head, live = identify(segment, row, unhoisted(kv_head), S)
     total = _merge_blocks(total, live, segment, grid, scratch, S)
     if segment.before == 0:
-        _write_results(total, results, (token, head), live, below(segment.request.row, batch.rows), S)
+        write_results(total, results, (token, head), 0, live, below(segment.request.row, batch.rows), S)

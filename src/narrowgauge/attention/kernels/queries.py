@@ -10,10 +10,11 @@ from ...device import warp_memory
 from ...device.ptx import pinned, shared_base
 from ...device.views import axis, cell, squeezed
 from .arguments import Batch, Inputs
+from .halves import fitted
 from .rows import Request, read_request, total_length
 from .schedule import Segment
 from .stages import swizzled
-from .tokens import fetch_rotation, largest_bits, rotated, row_layout
+from .tokens import fetch_rotation, largest_bits, load_heads, rotated, row_layout
 
 
 @gluon.jit
@@ -56,34 +57,57 @@ def fetch_queries(
     row = first + axis(1, S.fetched_rows, row_layout(S.fetched_rows, S.padded, S.warps))
     token, head, live = identify(segment, row, kv_head, S)
     position = position_of(owner(batch, segment, token, S), token) if len(inputs.angles) else token
-    return fetch_rotation(cell(inputs.q, (token, head)), live, inputs.angles, token, position, S)
+    starts = cell(inputs.q, (token, head))
+    if S.tail:
+        return fetch_rotation(starts + S.dim, live, inputs.angles, token, position, S.keys), load_heads(starts, live, S)
+    else:
+        return (fetch_rotation(starts, live, inputs.angles, token, position, S),)
+
+
+@gluon.jit
+def _factor_address(row: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    return shared_base() + S.factors_offset + row * S.factors_stride
+
+
+@gluon.jit
+def _put_rows(values: gl.tensor, row: gl.tensor, S: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = values.type.layout
+    channel = axis(2, S.padded, LAYOUT)
+    if S.wgmma:
+        near = swizzled(shared_base() + S.queries_offset, row, channel % 64 // 8, S) + channel % 8 * 2
+        addresses = pinned(near) + channel // 64 * (128 * S.tokens)
+    else:
+        addresses = _row_start(row, S) + 2 * channel
+    warp_memory.store(addresses, values, True, LAYOUT.size_per_thread[2])
 
 
 @gluon.jit
 def _stage_rows(fetched: gl.tuple, scale: gl.tensor, first: gl.tensor, S: gl.constexpr) -> None:
-    values = rotated(fetched)
+    values, latents = rotated(fetched[0]), fetched[1] if S.tail else ()
     LAYOUT: gl.constexpr = values.type.layout
-    factor = gl.full([1, S.fetched_rows, 1], 1.0, gl.float32, LAYOUT) * scale
+    row, factor = (
+        first + axis(1, S.fetched_rows, LAYOUT),
+        gl.full([1, S.fetched_rows, 1], 1.0, gl.float32, LAYOUT) * scale,
+    )
     if S.itemsize == 1 and values.dtype == gl.bfloat16:
-        # Bytes widen cheaply only to fp16. A power of two moves each query's largest value to the top of its range.
-        exponent = gl.maximum(largest_bits(values) >> 23, 27)
-        factor *= gl.where(exponent < 255, ((exponent - 13) << 23).to(gl.float32, bitcast=True), float("nan"))
-        values = (values.to(gl.float32) * ((267 - exponent) << 23).to(gl.float32, bitcast=True)).to(gl.float16)
-    row, channel = first + axis(1, S.fetched_rows, LAYOUT), axis(2, S.padded, LAYOUT)
-    if S.wgmma:
-        panel = shared_base() + S.queries_offset + channel // 64 * (128 * S.tokens)
-        addresses = swizzled(panel, row, channel % 64 // 8, S) + channel % 8 * 2
-    else:
-        addresses = _row_start(row, S) + 2 * channel
-        warp_memory.store(squeezed(_row_start(row, S) + 2 * S.padded), squeezed(factor), True, 1)
-    warp_memory.store(addresses, values, True, LAYOUT.size_per_thread[2])
+        largest = largest_bits(values)
+        if S.tail:
+            largest = gl.maximum(largest, largest_bits(latents))
+            latents = fitted(latents, largest)[0]
+        values, restoring = fitted(values, largest)
+        factor *= restoring
+    if not S.wgmma or S.widens:
+        warp_memory.store(squeezed(_factor_address(row, S)), squeezed(factor), True, 1)
+    _put_rows(values, row, S.keys)
+    if S.tail:
+        _put_rows(latents, row, S)
 
 
 @gluon.jit
 def stage_queries(
     fetched: gl.tuple, inputs: Inputs, batch: Batch, segment: Segment, kv_head: gl.tensor, S: gl.constexpr
 ) -> None:
-    """Rotate the tile into shared memory: laid out as keys are for wgmma, or else with a factor after each query."""
+    """Rotate the tile into shared memory: laid out as keys are for wgmma, or else in padded rows."""
     _stage_rows(fetched, inputs.scale, 0, S)
     if S.fetched_rows < S.held_rows:
         for first in range(S.fetched_rows, S.held_rows, S.fetched_rows):
@@ -107,4 +131,4 @@ def read_queries(DTYPE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.
 
 @gluon.jit
 def read_factors(LAYOUT: gl.constexpr, S: gl.constexpr) -> gl.tensor:
-    return warp_memory.load(_row_start(warp_rows(LAYOUT, S) % S.held_rows, S) + 2 * S.padded, gl.float32, 1)
+    return warp_memory.load(_factor_address(warp_rows(LAYOUT, S) % S.held_rows, S), gl.float32, 1)

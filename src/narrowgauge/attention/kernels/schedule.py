@@ -112,6 +112,10 @@ def find_run(batch: Batch, grid: Grid, first_chunk: Row, S: gl.constexpr) -> Run
         lanes += _costs(batch, read_chunk(batch, first, S), S)
     total = gl.sum(lanes) - S.idle_steps
     size = gl.maximum(gl.cdiv(total, grid.runs), 1)
+    if S.tail:  # whose parts are so large that it pays to leave tiles whole
+        longest = gl.maximum(gl.max(costs), 1)
+        whole = gl.cdiv(size, longest) * longest
+        size = gl.where(whole - size <= S.idle_steps, whole, size)
     at = block_rank() // grid.heads * size
     unit, start, first = 0, total * 0, 0
     while (unit == first) & (first < units):

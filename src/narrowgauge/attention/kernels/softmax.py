@@ -77,7 +77,7 @@ def softmax_step(
     The logits are still to be multiplied by `gain`, which the loops that are short of time leave for the exponent.
     """
     MMA: gl.constexpr = logits.type.layout
-    DEFERS: gl.constexpr = S.wgmma and not len(inputs.cap)
+    DEFERS: gl.constexpr = S.wgmma and not S.widens and not len(inputs.cap)
     if DEFERS:
         if not gain > 2.0**-126:
             execute("")  # keeps this a branch

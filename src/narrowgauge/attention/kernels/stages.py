@@ -16,6 +16,7 @@ from ...device.views import axis, axis_beside, moved, prefetch_bytes
 from ...runtime.compat import barrier
 from .addressing import is_held, within_page
 from .arguments import Cache
+from .halves import widen
 
 
 @gluon.jit
@@ -34,15 +35,20 @@ def step_tokens(S: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def stage_start(stage: gl.tensor, team: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    return shared_base() + team * (S.stages * S.stage_bytes) + stage * S.stage_bytes
+    return shared_base() + S.ring_offset + team * (S.stages * S.stage_bytes) + stage * S.stage_bytes
+
+
+@gluon.jit
+def _scales_start(stage: gl.tensor, team: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    return shared_base() + team * (S.stages * S.scales_stride) + stage * S.scales_stride + S.scales_offset
 
 
 @gluon.jit
 def swizzled(start: gl.tensor, token: gl.tensor, vector: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """So that the same vector of eight tokens lies in all banks. As wgmma wants, each line of a head has a panel."""
-    twist = token % 8 if S.vectors >= 8 else token // 2 % 4
+    twist = token % 8 if S.line_bytes == 128 else token // 2 % 4
     # Ending in a sum would let ptxas take `start` as a uniform offset, which it misencodes in a streaming copy.
-    return pinned(start + token * (16 * S.token_lanes) + vector * 16) ^ twist * 16
+    return pinned(start + token * S.line_bytes + vector * 16) ^ twist * 16
 
 
 @gluon.jit
@@ -71,13 +77,14 @@ def _spread_held(starts: gl.tensor, held: gl.tensor, S: gl.constexpr) -> gl.tupl
 
 
 @gluon.jit
-def _targets(stage: gl.tensor, held: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    """Of a lane's first vector of K, for each token that it helps to copy."""
+def _targets(stage: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Of a lane's first vector of K, for each token that it helps to copy. Bytes that will widen leave room for it."""
+    TOGETHER: gl.constexpr = 32 // S.token_lanes
     warp, lane = threads(S)
     start, own = stage_start(stage, warp // S.team_warps, S), warp % S.team_warps * S.warp_tokens
-    later = axis_beside(held, 1, held.shape[1]) * (32 // S.token_lanes)  # the swizzle repeats after eight tokens
-    near = pinned(swizzled(start, own + later % 8 + lane // S.token_lanes, lane % S.token_lanes, S))
-    return near + (later & -8) * 16 * S.token_lanes
+    later = axis_beside(lane, 1, S.warp_tokens // TOGETHER) * TOGETHER  # the swizzle repeats after eight tokens
+    near = pinned(swizzled(start, own + later % 8 + lane // S.token_lanes, lane % S.token_lanes * (1 + S.widens), S))
+    return near + (later & -8) * S.line_bytes
 
 
 @gluon.jit
@@ -87,13 +94,14 @@ def _copy_heads(pool: View, starts: gl.tensor, held: gl.tensor, targets: gl.tens
     starts, channel = starts.to(pool.start.dtype), threads(S)[1] % S.token_lanes * WIDTH
     for first in gl.static_range(0, S.vectors, S.token_lanes):
         real = held if (first + S.token_lanes) * WIDTH <= S.dim else held & (first * WIDTH + channel < S.dim)
+        panel = targets + first // S.token_lanes * S.line_bytes * S.tokens
         if S.aligned:
-            warp_memory.copy(targets + 16 * first * S.tokens, starts + channel + first * WIDTH, real, True, 16, True)
+            warp_memory.copy(panel, starts + channel + first * WIDTH, real, True, 16, True)
         else:
             for element in range(WIDTH):
                 sources = starts + (channel + first * WIDTH + element).to(gl.int64) * pool.strides[3]
                 values = gl.load(sources.to(gl.pointer_type(BITS)), real, 0)
-                warp_memory.store(targets + 16 * first * S.tokens + element * S.itemsize, values, True, 1)
+                warp_memory.store(panel + element * S.itemsize, values, True, 1)
 
 
 @gluon.jit
@@ -104,7 +112,7 @@ def copy_side(
     """K or V alone, without scales."""
     starts = _token_start(cache[SIDE], pages[SIDE], within_page(positions, S), head, S)
     starts, held = _spread_held(starts, is_held(cache, pages), S)
-    _copy_heads(cache[SIDE], starts, held, _targets(stage, held, S) + SIDE * S.side_bytes, S)
+    _copy_heads(cache[SIDE], starts, held, _targets(stage, S) + SIDE * S.values_offset, S)
 
 
 @gluon.jit
@@ -112,24 +120,46 @@ def copy_step(
     cache: Cache, pages: gl.tuple, positions: gl.tensor, head: gl.tensor, stage: gl.tensor, S: gl.constexpr
 ) -> None:
     within = within_page(positions, S)
-    keys, held = _spread_held(_token_start(cache.k, pages[0], within, head, S), is_held(cache, pages), S)
-    values, targets = _spread(_token_start(cache.v, pages[1], within, head, S), S), _targets(stage, held, S)
-    _copy_heads(cache.k, keys, held, targets, S)
-    _copy_heads(cache.v, values, held, targets + S.side_bytes, S)
+    if S.tail:
+        starts = _token_start(cache.v, pages[1], within, head, S)
+        values, held = _spread_held(starts, is_held(cache, pages), S)
+        _copy_heads(cache.v, values, held, _targets(stage, S), S)
+        if S.keys.token_lanes != S.token_lanes:
+            values, held = _spread_held(starts, is_held(cache, pages), S.keys)
+        tails = values + S.dim * S.itemsize * (1 if S.aligned else cache.v.strides[3].to(gl.int64))
+        _copy_heads(cache.v, tails, held, _targets(stage, S.keys), S.keys)
+    else:
+        keys, held = _spread_held(_token_start(cache.k, pages[0], within, head, S), is_held(cache, pages), S)
+        values, targets = _spread(_token_start(cache.v, pages[1], within, head, S), S), _targets(stage, S)
+        _copy_heads(cache.k, keys, held, targets, S)
+        _copy_heads(cache.v, values, held, targets + S.values_offset, S)
     warp, lane = threads(S)
-    start, own = stage_start(stage, warp // S.team_warps, S), warp % S.team_warps * S.warp_tokens
+    start, own = _scales_start(stage, warp // S.team_warps, S), warp % S.team_warps * S.warp_tokens
     for side in gl.static_range(2):
         if S.token_scales[side]:
             source = _token_start(cache.v_scale if side else cache.k_scale, pages[side], within, head, S)
-            target = start + 2 * S.side_bytes + 4 * (side * S.tokens + own + lane)
+            target = start + 4 * (side * S.tokens + own + lane)
             warp_memory.copy(target, source, is_held(cache, pages), lane < S.warp_tokens, 4)
+
+
+@gluon.jit
+def widen_side(stage: gl.tensor, CACHE: gl.constexpr, S: gl.constexpr) -> None:
+    """In place. A thread takes the vectors that `copy_step` gives it, so it need not wait for another's."""
+    targets = _targets(stage, S)
+    beside = pinned(targets ^ 16)
+    for panel in gl.static_range(0, S.side_bytes, S.line_bytes * S.tokens):
+        words = warp_memory.load_words(targets + panel)
+        for half in gl.static_range(2):
+            pairs = widen(words[2 * half], CACHE, 0x3210) + widen(words[2 * half + 1], CACHE, 0x3210)
+            warp_memory.store_words((beside if half else targets) + panel, pairs)
 
 
 @gluon.jit
 def prefetch_step(cache: Cache, pages: gl.tuple, positions: gl.tensor, head: gl.tensor, S: gl.constexpr) -> None:
     held, within = is_held(cache, pages) & (threads(S)[1] < S.warp_tokens), within_page(positions, S)
-    prefetch_bytes(_token_start(cache.k, pages[0], within, head, S), S.dim * S.itemsize, held)
-    prefetch_bytes(_token_start(cache.v, pages[1], within, head, S), S.dim * S.itemsize, held)
+    if not S.tail:
+        prefetch_bytes(_token_start(cache.k, pages[0], within, head, S), S.dim * S.itemsize, held)
+    prefetch_bytes(_token_start(cache.v, pages[1], within, head, S), (S.dim + S.tail) * S.itemsize, held)
 
 
 @gluon.constexpr_function
@@ -160,5 +190,5 @@ def meet_team(S: gl.constexpr) -> None:
 @gluon.jit
 def read_scales(stage: gl.tensor, SIDE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """[warp, token, 1]"""
-    starts = stage_start(stage, axis(0, S.warps, MMA) // S.team_warps, S) + 2 * S.side_bytes
+    starts = _scales_start(stage, axis(0, S.warps, MMA) // S.team_warps, S)
     return warp_memory.load(starts + 4 * (SIDE * S.tokens + axis(1, S.tokens, MMA)), gl.float32, 1)

@@ -26,7 +26,7 @@ def append(
 ) -> None:  # fmt: skip
     token, head, live = _start(tokens, heads, S)
     k_slot, v_slot = gl.load(cell(k_slots, (token,)), live, -1), gl.load(cell(v_slots, (token,)), live, -1)
-    keys = rotated(fetch_rotation(cell(k, (token, head)), live, angles, token, token, S))
+    keys = rotated(fetch_rotation(cell(k, (token, head)), live, angles, token, token, S.keys))
     values = load_heads(cell(v, (token, head)), live, S)
     slots = cache.pages.to(gl.int64) * page_size
     kept = below(k_slot.to(gl.int64), slots) & below(v_slot.to(gl.int64), slots)

@@ -78,14 +78,15 @@ def narrow(values: gl.tensor, scale: gl.tensor, DTYPE: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def _store(pool: View, scales: View, place: gl.tuple, values: gl.tensor, live: gl.tensor, S: gl.constexpr) -> None:
+def _store(
+    pool: View, scales: View, place: gl.tuple, values: gl.tensor, largest: gl.tensor, live: gl.tensor, S: gl.constexpr
+) -> None:
     DTYPE: gl.constexpr = pool.start.dtype.element_ty
     if not len(scales):
         codes = values if values.dtype == DTYPE else narrow(values, 1.0, DTYPE)
     elif len(scales.strides) == 1:
         codes = narrow(values, gl.load(cell(scales, (place[2],))), DTYPE)
     else:
-        largest = largest_bits(values)
         scale = gl.div_rn(largest.to(gl.float32, bitcast=True), 127.0 if DTYPE == gl.int8 else 448.0)
         scale = gl.where(largest < 0x7F800000, gl.maximum(scale, 2.0**-126), float("nan"))
         gl.store(cell(scales, place), scale, live)
@@ -100,5 +101,10 @@ def store_tokens(
     cache: Cache, places: gl.tuple, keys: gl.tensor, values: gl.tensor, live: gl.tensor, S: gl.constexpr
 ) -> None:
     """`places` are K's and V's (page, token, head)."""
-    _store(cache.k, cache.k_scale, places[0], keys, live, S)
-    _store(cache.v, cache.v_scale, places[1], values, live, S)
+    k_largest, v_largest = largest_bits(keys), largest_bits(values)
+    if S.tail:  # one vector, under one scale
+        k_largest = gl.maximum(k_largest, v_largest)
+        v_largest = k_largest
+    _store(cache.k, cache.k_scale, places[0], keys, k_largest, live, S.keys)
+    v_scale = cache.k_scale if S.tail and not S.token_scales[1] else cache.v_scale
+    _store(cache.v, v_scale, places[1], values, v_largest, live, S)

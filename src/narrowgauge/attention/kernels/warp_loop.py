@@ -28,6 +28,8 @@ def loop_in_warps(feed: Feed, inputs: Inputs, key_factor: gl.tensor, lead: gl.te
         await_stage(feed.depth, S)
         pages = later_pages(feed, step + feed.depth, stage, S)
         logits, start = warp_products.score(queries, stage, CACHE, S), segment.begin + step * S.step
+        if S.tail:  # whose queries the registers have no room to keep
+            logits += warp_products.score(read_queries(DTYPE, LAYOUT, S.keys), stage, CACHE, S.keys)
         top, mass, weights, decay = softmax_step(top, mass, logits, factors, inputs, feed.batch, sight, start, stage, S)
         sums = warp_products.weigh(weights.to(DTYPE), sums * decay, stage, CACHE, S)
         if step + feed.depth < segment.last:

@@ -8,23 +8,8 @@ from ...device import warp_memory
 from ...device.ptx import pinned
 from ...device.registers import open_pairs, stack
 from ...device.views import axis
+from .halves import widen
 from .stages import stage_start, swizzled
-
-
-@gluon.constexpr_function
-def _widen_text(fp8: bool, order: int) -> str:
-    """Four bytes to two pairs of fp16. `order` picks the bytes of the pairs, as prmt does."""
-    if fp8:
-        return (
-            f"{{ .reg .b16 a, b; .reg .b32 t; prmt.b32 t, $2, 0, {order}; mov.b32 {{a, b}}, t;"
-            "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
-        )
-    # The byte, plus 128, becomes the mantissa of 1024.
-    low, high = (0x4040 | order >> shift & 15 | (order >> shift + 4 & 15) << 8 for shift in (0, 8))
-    return (
-        "{ .reg .b32 t, a, b, base; xor.b32 t, $2, 0x80808080; mov.b32 base, 0x64806480;"
-        f"prmt.b32 a, t, 0x64, {low}; prmt.b32 b, t, 0x64, {high}; sub.f16x2 $0, a, base; sub.f16x2 $1, b, base; }}"
-    )
 
 
 @gluon.jit
@@ -38,15 +23,13 @@ def _read_words(stage: gl.tensor, SIDE: gl.constexpr, DTYPE: gl.constexpr, S: gl
     SPANS: gl.constexpr = S.vectors // 2
     lane, index = axis(1, 32, LAYOUT), axis(2, TILES * SPANS, LAYOUT)
     upper_tokens, upper_bytes = (lane // 16, lane // 8 % 2) if SIDE else (lane // 8 % 2, lane // 16)
-    starts = stage_start(stage, axis(0, S.warps, LAYOUT) // S.team_warps, S) + SIDE * S.side_bytes
+    starts = stage_start(stage, axis(0, S.warps, LAYOUT) // S.team_warps, S) + SIDE * S.values_offset
     # Only the first four spans meet the swizzle; the rest of an address is a constant.
     near = swizzled(starts, upper_tokens * 8 + lane % 8, index % min(SPANS, 4) * 2 + upper_bytes, S)
     far = index // SPANS * (256 * S.token_lanes) + index % SPANS // 4 * (128 * S.tokens)
     words = stack(warp_memory.load_matrices(pinned(near) + far, SIDE == 1))
     if S.itemsize == 1:
-        TEXT: gl.constexpr = _widen_text(DTYPE == gl.float8e4nv, 0x3120 if SIDE else 0x3210)
-        widened = gl.inline_asm_elementwise(TEXT, "=r,=r,r", [words], (gl.int32, gl.int32), True, 1)
-        words = gl.join(widened[0], widened[1])
+        words = stack(widen(words, DTYPE, 0x3120 if SIDE else 0x3210))
     return gl.join(words, words).reshape([S.warps, 8, 4, TILES, SPANS, 2, 2, 2 // S.itemsize, 2])
 
 

@@ -18,7 +18,7 @@ def state_layout(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _mma(warps: int, columns: int) -> gl.NVMMADistributedLayout:
+def mma_layout(warps: int, columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
@@ -44,7 +44,7 @@ def declare_tiles(DTYPE: gl.constexpr, S: gl.constexpr) -> gl.shared_memory_desc
 def start_scores(tiles: gl.shared_memory_descriptor, stage: gl.tensor, S: gl.constexpr) -> gl.base_value:
     """Queries stay in shared memory: ptxas overwrites a register operand even if a loop's next round needs it."""
     queries, keys = tiles.index(2 * S.stages).slice(0, S.rows), tiles.index(2 * stage)
-    unused = gl.zeros([S.rows, S.tokens], gl.float32, _mma(S.warps, S.tokens))
+    unused = gl.zeros([S.rows, S.tokens], gl.float32, mma_layout(S.warps, S.tokens))
     return warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
@@ -52,7 +52,7 @@ def start_scores(tiles: gl.shared_memory_descriptor, stage: gl.tensor, S: gl.con
 def start_sums(
     tiles: gl.shared_memory_descriptor, weights: gl.tensor, sums: gl.tensor, stage: gl.tensor, S: gl.constexpr
 ) -> gl.base_value:
-    MMA: gl.constexpr = _mma(S.warps, S.padded)
+    MMA: gl.constexpr = mma_layout(S.warps, S.padded)
     operand = _as_matrix(weights, gl.DotOperandLayout(0, MMA, 2))
     return warpgroup_mma(operand, tiles.index(2 * stage + 1), _as_matrix(sums, MMA), is_async=True)
 
