@@ -29,6 +29,7 @@ def plain_twin(model, dtype=torch.float32):
     config = copy.deepcopy(model.config)
     plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
     twin = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **plainly).eval()
+    state |= {name: buffer for name, buffer in model.named_buffers() if name in twin.state_dict()}
     missing, unexpected = twin.load_state_dict(state, strict=False)
     assert set(missing) <= {"lm_head.weight"} and not unexpected
     return twin

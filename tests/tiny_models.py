@@ -41,12 +41,16 @@ FAMILIES = {
 
 
 def tiny_model(family, dtype=torch.bfloat16, **settings):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    return random_model(family, dtype, **heads | FAMILIES[family] | settings)
+
+
+def random_model(family, dtype, **settings):
     """Norms and biases are random too, and weights are large enough for attention to depend on them."""
     torch.manual_seed(0)
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
     rest = {"eos_token_id": None, "pad_token_id": 0, "initializer_range": 0.08, "tie_word_embeddings": False}
-    config = transformers.AutoConfig.for_model(family, **sizes | heads | rest | FAMILIES[family] | settings)
+    config = transformers.AutoConfig.for_model(family, **sizes | rest | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for parameter in model.parameters():
         if parameter.ndim == 1:

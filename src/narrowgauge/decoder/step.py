@@ -9,7 +9,11 @@ import torch.nn.functional as F
 from ..attention import plain
 from ..attention.api import attention
 from ..attention.rope import Rope, unpack
+from .latent import UpProjection
 from .store import Store
+
+# Expanding a cached token costs DeepSeek's heads as much arithmetic as it saves about 170 new ones.
+MOST_ABSORBED = 128
 
 
 class Sight(NamedTuple):
@@ -63,6 +67,24 @@ class Step:
             k = rope.apply(k)
         return _sdpa(q if rope is None else rope.apply(q), k, v, None, scale)
 
+    def attend_latent(
+        self, layer: int, q: torch.Tensor, latents: torch.Tensor, tails: torch.Tensor, up: UpProjection,
+        scale: float | None,
+    ) -> torch.Tensor:  # fmt: skip
+        """MLA, for `[batch, new, heads, dim]`. The `tails` are the rotated channels that all heads' keys share."""
+        cache, first = self._caches[layer], self._longest == self._new
+        if not first and self._new <= MOST_ABSORBED and (absorbed := up.absorb()) is not None:
+            options: Any = {"scale": scale, "beam_table": self._beams, "append": (tails, latents)}
+            return absorbed.result(attention(absorbed.queries(q), cache, self._lengths, **options))  # type: ignore[arg-type]
+        cache.append(tails, latents, self._slots)
+        if not first:
+            latents, tails = self._read(layer)
+        k, v = (heads.transpose(1, 2) for heads in up.expand(latents.transpose(1, 2), tails.transpose(1, 2)))
+        return _sdpa(q, k, v, None if first else self._mask(None), scale)
+
+    def _read(self, layer: int) -> list[torch.Tensor]:
+        return self._store.read(layer, self._store.positions[: self._longest].expand(len(self._lengths), -1))
+
     def _append_on_host(
         self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rope: Rope | None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -77,7 +99,7 @@ class Step:
         keys.flatten(0, 1)[self._slots], values.flatten(0, 1)[self._slots] = k, v
         if self._beams is None:
             return q, keys[:, : self._longest], values[:, : self._longest]
-        keys, values = self._store.read(layer, self._store.positions[: self._longest].expand(len(q), -1))
+        keys, values = self._read(layer)
         return q, keys, values
 
 

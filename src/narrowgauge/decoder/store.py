@@ -1,5 +1,6 @@
 """`Store`: the keys and values of all a model's layers. A row's tokens lie together from its start."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Form(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     stored: torch.dtype | None = None  # if it is not `dtype`
+    latent: int | None = None  # in MLA, so many first channels of the keys are the values
 
 
 def bucket(batch: int) -> int:
@@ -25,7 +27,15 @@ def bucket(batch: int) -> int:
 
 
 def _planes(cache: KVCache) -> list[torch.Tensor]:
-    return [plane for plane in (cache.k, cache.v, cache.k_scale, cache.v_scale) if plane is not None]
+    """Its memory, each part once."""
+    latent = cache.v.shape != cache.k.shape
+    planes = (cache.k, cache.k_scale) if latent else (cache.k, cache.v, cache.k_scale, cache.v_scale)
+    return [plane for plane in planes if plane is not None]
+
+
+def _first_rows(cache: KVCache, batch: int) -> KVCache:
+    k_scale, v_scale = (None if scale is None else scale[:batch] for scale in (cache.k_scale, cache.v_scale))
+    return KVCache(cache.k[:batch], cache.v[:batch], k_scale=k_scale, v_scale=v_scale)
 
 
 class Store:
@@ -39,9 +49,8 @@ class Store:
         step = max(CAPACITY_STEPS[0], CAPACITY_STEPS[1] // next_power_of_two(batch))
         self.form, self.rows, self.capacity = form, bucket(batch), step * ceil_div(tokens, step)
         size, dtype = (self.rows, self.capacity, form.kv_heads, form.dim), form.stored or form.dtype
-        self._caches = {
-            self.rows: [KVCache.allocate(*size, dtype=dtype, device=form.device) for _ in range(form.layers)]
-        }
+        allocate = partial(KVCache.allocate, *size, value_dim=form.latent, dtype=dtype, device=form.device)
+        self._caches = {self.rows: [allocate() for _ in range(form.layers)]}
         self.lengths, self.live = torch.zeros(2, self.rows, dtype=torch.int32, device=form.device)
         self.row_numbers = torch.arange(self.rows, dtype=torch.int32, device=form.device)[:, None]
         self.positions = torch.arange(self.capacity, dtype=torch.int32, device=form.device)
@@ -59,9 +68,7 @@ class Store:
     def caches(self, batch: int) -> list[KVCache]:
         """Each layer's first rows."""
         if batch not in self._caches:
-            cut = [[plane[:batch] for plane in _planes(cache)] for cache in self._caches[self.rows]]
-            names = "k", "v", "k_scale", "v_scale"
-            self._caches[batch] = [KVCache(**dict(zip(names, planes, strict=False))) for planes in cut]
+            self._caches[batch] = [_first_rows(cache, batch) for cache in self._caches[self.rows]]
         return self._caches[batch]
 
     def set_lengths(self, lengths: torch.Tensor) -> None:
@@ -83,12 +90,13 @@ class Store:
         return rows[:, None] if self.beams is None else self.beams[rows[:, None], positions]
 
     def read(self, layer: int, positions: torch.Tensor) -> list[torch.Tensor]:
-        """The keys and values at `[batch, tokens]` positions."""
+        """The keys and values at `[batch, tokens]` positions. For MLA, as in transformers, the latents and tails."""
         place = self._holders(self.row_numbers[: len(positions), 0], positions), positions
-        k, v, *scales = (plane[place] for plane in _planes(self.caches(self.rows)[layer]))
-        if not scales:
-            return [k, v]
-        return [(t.float() * scale[..., None]).to(self.form.dtype) for t, scale in zip((k, v), scales, strict=True)]
+        planes = [plane[place] for plane in _planes(self.caches(self.rows)[layer])]
+        if self.form.stored is not None:
+            scaled = zip(planes[: len(planes) // 2], planes[len(planes) // 2 :], strict=True)
+            planes = [(codes.float() * scale[..., None]).to(self.form.dtype) for codes, scale in scaled]
+        return planes if self.form.latent is None else list(planes[0].tensor_split([self.form.latent], -1))
 
     def take(self, other: "Store", rows: torch.Tensor, positions: torch.Tensor) -> None:
         """Fill the first rows with these `[batch, tokens]` positions of those rows of `other`."""

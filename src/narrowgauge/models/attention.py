@@ -1,6 +1,7 @@
 """The attention implementation "narrowgauge". With any cache but ours it is transformers' SDPA."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -9,10 +10,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..decoder.history import arrange
-from ..decoder.step import Sight, Step
+from ..decoder.step import Sight
 from ..decoder.store import Form
 from .cache import Arrival
 from .experts import IMPLEMENTATION
+from .latent import up_projection
 
 
 def _caps(config: Any) -> bool:
@@ -40,10 +42,8 @@ class _WithoutGradient(torch.autograd.Function):
     """Inference often runs with gradients on, so it is only the backward pass that raises."""
 
     @staticmethod
-    def forward(
-        ctx: Any, step: Step, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sight: Sight
-    ) -> Any:
-        return step.attend(layer, q, k, v, None, sight)
+    def forward(ctx: Any, function: Callable[..., torch.Tensor], *arguments: Any) -> Any:
+        return function(*arguments)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> NoReturn:
@@ -59,14 +59,21 @@ def _attend_to_cache(module: Any, query: torch.Tensor, arrival: Arrival, mask: A
         raise ValueError("attention has dropout or is not causal; narrowgauge's cache serves neither")
     if layer == 0:
         (batch, heads, new, dim), padding = k.shape, None if mask is None else mask.padding
-        cache.history.begin(cache.form(Form(len(cache), heads, dim, k.dtype, k.device)), batch, new, padding)
+        form = Form(len(cache), heads, dim, k.dtype, k.device)
+        if cache.latent:
+            form = form._replace(dim=dim + v.shape[3], latent=dim)
+        cache.history.begin(cache.form(form), batch, new, padding)
     step, order, _ = cache.history.pending
     sight = Sight(options.get("scaling"), options.get("sliding_window"), options.get("softcap"))
     q, k, v = (arrange(heads.transpose(1, 2), order) for heads in (query, k, v))
-    mixed = arrange(_WithoutGradient.apply(step, layer, q, k, v, sight), order, back=True)
+    if cache.latent:
+        up = up_projection(module, q.shape[2], k.dtype)
+        mixed = _WithoutGradient.apply(step.attend_latent, layer, q, k, v, up, sight.scale)
+    else:
+        mixed = _WithoutGradient.apply(step.attend, layer, q, k, v, None, sight)
     if layer == len(cache) - 1:
         cache.history.end()
-    return mixed
+    return arrange(mixed, order, back=True)
 
 
 def register() -> None:

@@ -8,13 +8,13 @@ import transformers
 
 from ..decoder.history import History
 from ..decoder.store import Form
-from .families import FAMILIES
+from .families import FAMILIES, has_latent_sizes
 
 DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
 
 class Arrival(NamedTuple):
-    """A layer's new keys and values, on their way to our attention, which stores them."""
+    """A layer's new keys and values, on their way to our attention, which stores them. MLA's are latents and tails."""
 
     cache: "Cache"
     layer: int
@@ -22,7 +22,8 @@ class Arrival(NamedTuple):
     v: torch.Tensor
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise ValueError("the cache is narrowgauge's, so call model.set_attn_implementation('narrowgauge') first")
+        calls = "narrowgauge.hf.rewire(model) and " * self.cache.latent + "model.set_attn_implementation('narrowgauge')"
+        raise ValueError(f"the cache is narrowgauge's, so call {calls} first")
 
 
 class _Layer(transformers.CacheLayerMixin):
@@ -61,10 +62,18 @@ class Cache(transformers.Cache):
     `dtype` is "fp8" or "int8", with a scale for each token and head, or None for the model's own.
     """
 
+    latent = False  # whether it holds MLA's latents
+
     def __init__(self, config: Any, dtype: str | None = None) -> None:
         config = config.get_text_config()
         if config.model_type not in FAMILIES:
             raise ValueError(f"the model's type is {config.model_type}; it must be one of {', '.join(FAMILIES)}")
+        self.latent = FAMILIES[config.model_type].latent
+        if self.latent and not has_latent_sizes(config):
+            raise ValueError(
+                f"kv_lora_rank and qk_rope_head_dim are {config.kv_lora_rank} and {config.qk_rope_head_dim}; "
+                "they must be multiples of 16, up to 512 and 64"
+            )
         if dtype is not None and dtype not in list(DTYPES):
             raise ValueError(f"dtype is {dtype!r}; it must be 'fp8', 'int8' or None")
         self.history, self._dtype = History(), dtype

@@ -32,6 +32,12 @@ def has_hooks(module: Any, harmless: Any = None) -> bool:
     return any(hook is not harmless and getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
 
 
+def check_causal(attention: Any) -> None:
+    causal = attention.is_causal and getattr(attention.config, "is_causal", True)
+    if not causal or (attention.training and attention.attention_dropout):
+        raise Obstacle("attention that is not causal, or has dropout")
+
+
 @dataclass(frozen=True)
 class _Tables:
     rotary: Any
@@ -92,12 +98,7 @@ class _Reader:
 
     def attention(self, module: Any, rope_types: Any) -> Attention:
         config, dim = self.own(module, "Attention").config, module.head_dim
-        if (
-            not module.is_causal
-            or not getattr(config, "is_causal", True)
-            or (module.training and module.attention_dropout)
-        ):
-            raise Obstacle("attention that is not causal, or has dropout")
+        check_causal(module)
         if dim % 16 or dim > 256:
             raise Obstacle(f"a head size of {dim}")
         kind = (module.layer_type,) if isinstance(rope_types, dict) else ()
@@ -147,14 +148,18 @@ def _check_untouched(model: Any) -> None:
             raise Obstacle(f"a {type(module).__name__} whose forward was replaced")
 
 
+def check_dtype(dtype: torch.dtype, device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda") or dtype not in (FLOATS[:2] if device.type == "cuda" else FLOATS):
+        raise Obstacle(f"{dtype} on {device}")
+
+
 def describe(model: Any) -> Decoder:
     _check_untouched(model)
     family = family_of(model)
     assert family is not None
     reader = _Reader(model, family)
     base, dtype, device = reader.base, reader.dtype, reader.device
-    if device.type not in ("cpu", "cuda") or dtype not in (FLOATS[:2] if device.type == "cuda" else FLOATS):
-        raise Obstacle(f"{dtype} on {device}")
+    check_dtype(dtype, device)
     if not isinstance(base.embed_tokens, torch.nn.Embedding) or base.config.hidden_size % 8:
         raise Obstacle("an embedding of another class, or one whose size is no multiple of 8")
     layers = tuple(map(reader.layer, list(base.layers)[: base.config.num_hidden_layers]))

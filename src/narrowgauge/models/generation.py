@@ -1,4 +1,7 @@
-"""How a rewired model generates: transformers' loops run on the fused pass, and ours replaces the plainest one."""
+"""How a rewired model generates: transformers' loops run on the fused pass, and ours replaces the plainest one.
+
+A model with latent attention keeps its loops and modules, and gets our cache.
+"""
 
 import logging
 from collections.abc import Callable
@@ -11,19 +14,21 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..decoder.engine import Engine
 from ..nn.joined import JoinedLinear
+from .cache import Cache
 from .describe import Obstacle, describe, has_hooks
 from .finite import refuse_non_finite
-from .options import CACHE, check_inputs, read_sampling
+from .options import CACHE, check_autocast, check_inputs, check_latent_inputs, read_sampling
 from .session import Session
 from .snapshot import Snapshot
 
 ENGINE = "_narrowgauge_engine"
+LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 logger = logging.getLogger("narrowgauge")
 
 
 @cache
-def _say_once(reason: str) -> None:
-    logger.warning("narrowgauge: generate takes transformers' ordinary loop, because of %s", reason)
+def _say_once(reason: str, taken: str = "ordinary loop") -> None:
+    logger.warning(f"narrowgauge: generate takes transformers' {taken}, because of %s", reason)
 
 
 def _engine(model: Any) -> Engine:
@@ -41,9 +46,7 @@ def _engine(model: Any) -> Engine:
         vars(model)[ENGINE] = engine, Snapshot(model), joins
     for join in joins:
         join.kept_bias()  # the layers' own may have been written to
-    _, _, _, dtype, device, _ = engine.decoder.form
-    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:
-        raise Obstacle("autocast to another dtype")
+    check_autocast(engine.decoder.form.dtype, engine.decoder.form.device)
     return engine  # type: ignore[no-any-return]
 
 
@@ -62,6 +65,12 @@ def _our_loop(
     if not config.return_dict_in_generate:
         return sequences
     return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE: session.cache})
+
+
+def _reset_for_drafts(cache: Cache, input_ids: torch.Tensor) -> None:
+    """That loop feeds the whole prompt, whatever is cached."""
+    if cache.get_seq_length() < input_ids.shape[1]:
+        cache.reset()
 
 
 def _on_fused_pass(loop: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,13 +97,36 @@ def _on_fused_pass(loop: Callable[..., Any]) -> Callable[..., Any]:
                     return session.result(_our_loop(session, *given, arguments))
                 if loop.__name__ == "_assisted_decoding":
                     _say_once("drafts")
-                    if session.cache.get_seq_length() < input_ids.shape[1]:
-                        session.cache.reset()  # that loop feeds the whole prompt, whatever is cached
+                    _reset_for_drafts(session.cache, input_ids)
             except Obstacle as obstacle:
                 _say_once(str(obstacle))
             return session.result(loop(model, *given, **arguments))
 
     return run
+
+
+def _on_latent_cache(loop: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(loop)
+    def run(
+        model: Any, input_ids: torch.Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any,
+        **arguments: Any,
+    ) -> Any:  # fmt: skip
+        if not isinstance(arguments.get(CACHE), Cache):
+            try:
+                check_latent_inputs(model, generation_config, arguments)
+                arguments[CACHE] = Cache(model.config)
+            except Obstacle as obstacle:
+                _say_once(str(obstacle), "own attention")
+        elif loop.__name__ == "_assisted_decoding":
+            _reset_for_drafts(arguments[CACHE], input_ids)
+        return loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **arguments)
+
+    return run
+
+
+def latent_overrides(base: Any) -> dict[str, Any]:
+    """The methods of a subclass of `base`, whose attention is MLA."""
+    return {name: _on_latent_cache(getattr(base, name)) for name in LOOPS}
 
 
 def overrides(base: Any) -> dict[str, Any]:
@@ -107,5 +139,4 @@ def overrides(base: Any) -> dict[str, Any]:
             return base.forward(model, *inputs, **options)
         return session.forward(*inputs, **options)
 
-    loops = {name: _on_fused_pass(getattr(base, name)) for name in ("_sample", "_beam_search", "_assisted_decoding")}
-    return loops | {"forward": forward}
+    return {name: _on_fused_pass(getattr(base, name)) for name in LOOPS} | {"forward": forward}

@@ -1,4 +1,4 @@
-"""Which calls of `generate` the fused pass can serve, and which of those our own loop can."""
+"""Which calls of `generate` the fused pass or the latent cache can serve, and which of those our own loop can."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import transformers as hf
 from ..decoder.sampler import Sampling
 from .attention import IMPLEMENTATION
 from .cache import Cache
-from .describe import Obstacle
+from .describe import Obstacle, check_causal, check_dtype
 
 CACHE = "cache" if "cache" in hf.generation.GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "streamer", "tokenizer"}
@@ -43,13 +43,49 @@ def check_inputs(model: Any, input_ids: torch.Tensor, config: Any, arguments: di
             raise Obstacle(f"a {type(cache).__name__}" if type(cache) is not hf.DynamicCache else "an offloaded cache")
         if reorders and must_stay(cache, model, config):
             raise Obstacle("a DynamicCache beside beams or drafts")
-    real = None if mask is None else mask.bool().cpu()
-    if real is not None and not real[:, -1].all():
-        raise Obstacle("padding on the right")
+    real = _left_padded(mask)
     if positions is not None:
         real = torch.ones(1, positions.shape[-1], dtype=torch.bool, device="cpu") if real is None else real
         if positions.shape[-1] != real.shape[1] or (real & (positions.cpu() != real.cumsum(1) - 1)).any():
             raise Obstacle("position_ids")
+
+
+def _left_padded(mask: torch.Tensor | None) -> torch.Tensor | None:
+    """On the host."""
+    real = None if mask is None else mask.bool().cpu()
+    if real is not None and not real[:, -1].all():
+        raise Obstacle("padding on the right")
+    return real
+
+
+def check_autocast(dtype: torch.dtype, device: torch.device) -> None:
+    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:
+        raise Obstacle("autocast to another dtype")
+
+
+def check_latent_inputs(model: Any, config: Any, arguments: dict[str, Any]) -> None:
+    """For our cache to take the place of the one in `arguments`, under the model's own modules."""
+    cache, mask, base = arguments.get(CACHE), arguments.get("attention_mask"), model.get_decoder()
+    if cache is None or not config.use_cache or (base.training and base.gradient_checkpointing):
+        raise Obstacle("use_cache=False or gradient checkpointing")
+    if type(cache) is not hf.DynamicCache or config.cache_implementation or getattr(cache, "_is_user_defined", False):
+        raise Obstacle(f"a {type(cache).__name__} that was asked for")
+    if base.config._attn_implementation != IMPLEMENTATION:
+        raise Obstacle(f"the attention implementation {base.config._attn_implementation}")
+    if mask is not None and mask.ndim != 2:
+        raise Obstacle(f"a mask with {mask.ndim} axes")
+    _left_padded(mask)
+    places = set()
+    for layer in base.layers:
+        if "_narrowgauge_base" not in vars(type(layer.self_attn)):
+            raise Obstacle("an attention module that was replaced")
+        check_causal(layer.self_attn)
+        places |= {(gain.dtype, gain.device) for gain in layer.self_attn.kv_a_layernorm.parameters()}
+    if len(places) != 1:
+        raise Obstacle("layers of several dtypes or devices")
+    ((dtype, device),) = places
+    check_dtype(dtype, device)
+    check_autocast(dtype, device)
 
 
 def must_stay(cache: Any, model: Any, config: Any) -> bool:

@@ -12,17 +12,17 @@ import torch
 
 from ..nn import QuantizedLinear
 from ..nn.joined import JoinedLinear, join_layers, join_of
-from .families import JOINS, family_of
+from .families import FAMILIES, JOINS, family_of
 from .heap import trim_heap
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def rewire(model: Model) -> Model:
-    """It may be called again, after layers have changed."""
-    if family_of(model) is None:
+    """Give `model` the fast path in place, as `load` does. It may be called again, after layers have changed."""
+    if (family := family_of(model)) is None:
         return model
-    from . import attention, generation
+    from . import attention, generation, latent
 
     vars(model).pop(generation.ENGINE, None)
     first = _extend(model, _model_methods)
@@ -31,6 +31,11 @@ def rewire(model: Model) -> Model:
     base, own = anything.get_decoder(), "sdpa" if anything._supports_sdpa else "eager"
     if first and base.config._attn_implementation == own:  # any other was asked for
         base.config._attn_implementation = attention.IMPLEMENTATION
+    if family.latent:
+        for block in base.layers:
+            if hasattr(block.self_attn, "expand_kv"):
+                _extend(block.self_attn, latent.overrides)
+        return model
     # Joining a layer or a weight that is used twice would end its sharing.
     plain = [layer for _, layer in model.named_modules(remove_duplicate=False) if type(layer) is QuantizedLinear]
     uses = Counter(id(layer.weight) for layer in plain)
@@ -101,7 +106,8 @@ def _model_methods(base: Any) -> dict[str, Any]:
         return unpickled, (base,), state
 
     changes = {name: rejoining(getattr(base, name)) for name in ("_apply", "load_state_dict", "__setstate__")}
-    return generation.overrides(base) | changes | {"__reduce_ex__": reduce}
+    latent = any(family.latent and base.__name__ == f"{family.prefix}ForCausalLM" for family in FAMILIES.values())
+    return (generation.latent_overrides if latent else generation.overrides)(base) | changes | {"__reduce_ex__": reduce}
 
 
 def unpickled(base: Any) -> Any:
