@@ -11,23 +11,23 @@ from narrowgauge.parallel import ExpertExchange, Helix, ParallelExperts, Paralle
 HEADS, DIM = 12, 32
 
 
-def decode(group, dtype, heads=HEADS, kv_heads=2, **options):
+def decode(group, dtype, heads=HEADS, kv_heads=2, value_dim=DIM, **options):
     """Rows start empty, short and long, and take one token or a tree of drafts at a time."""
     torch.manual_seed(0)
-    helix, rope = Helix(heads, group, block=4), ng.Rope.from_theta(DIM, 80)
-    whole = ng.KVCache.allocate(3, 80, kv_heads, DIM, dtype=dtype)
-    own = helix.allocate(3, 80, kv_heads, DIM, dtype=dtype, page_size=2)
+    helix, rope = Helix(heads, group, block=4), ng.Rope.from_theta(DIM - value_dim or DIM, 80)
+    whole = ng.KVCache.allocate(3, 80, kv_heads, DIM, value_dim=value_dim, dtype=dtype)
+    own = helix.allocate(3, 80, kv_heads, DIM, value_dim=value_dim, dtype=dtype, page_size=2)
     assert own.k.numel() <= whole.k.numel() / helix.shard.ranks + 3 * 4 * kv_heads * DIM
     lengths, positions = torch.tensor([0, 3, 21]), torch.arange(21).expand(3, -1)
     k, v = torch.randn(2, 3, 21, kv_heads, DIM, dtype=dtype)
     for cache, places in ((whole, positions), (own, helix.shard.places(positions))):
-        cache.append(k, v, cache.slots(torch.arange(3)[:, None], places), rope=rope.at(positions))
+        cache.append(k, v[..., :value_dim], cache.slots(torch.arange(3)[:, None], places), rope=rope.at(positions))
     for step in range(30):
         new = 5 if step % 6 == 5 else 1
         q, k, v = torch.randn(3, new, heads + 2 * kv_heads, DIM, dtype=dtype).split([heads, kv_heads, kv_heads], 2)
         mask = ((torch.rand(3, new, new) < 0.6) | torch.eye(new, dtype=torch.bool)).tril() if step % 12 == 5 else None
         lengths = lengths + new
-        given = {"append": (k, v), "rope": rope, "mask": mask, "return_lse": True, **options}
+        given = {"append": (k, v[..., :value_dim]), "rope": rope, "mask": mask, "return_lse": True, **options}
         (out, lse), expected = helix.attention(q, own, lengths, **given), ng.attention(q, whole, lengths, **given)
         rounding = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
         assert (out - expected[0][:, :, helix.heads]).abs().max() <= rounding * expected[0].abs().max()
@@ -96,6 +96,7 @@ def infer(rank, size):
     refusals(rank)
     decode(None, torch.float32)
     decode(None, torch.bfloat16, window=6, sinks=torch.linspace(-1, 2, HEADS), softcap=3.0)
+    decode(None, torch.float32, kv_heads=1, value_dim=16)
     if size == 4:  # each pair of ranks has other KV heads
         mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "cp"))
         decode(mesh["cp"], torch.float32, heads=6, kv_heads=1, window=9 + rank // 2)

@@ -3,12 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
+from attention_oracle import bits, randn
 
 import narrowgauge as ng
 from narrowgauge.parallel import ExpertExchange, Helix, ParallelMLP, RowParallelLinear, Shard
 from narrowgauge.parallel.helix import attend_to_shard, merge_shards
 
 BF16 = torch.bfloat16
+GROUPED, LATENT = {"kv_heads": 2, "dim": 64, "value_dim": 64}, {"kv_heads": 1, "dim": 576, "value_dim": 512}
 
 
 def in_turn(q, caches, lengths, block, **options):
@@ -33,29 +35,32 @@ def test_places_and_positions():
 
 
 @pytest.mark.parametrize(
-    ("new", "kind", "dtype"),
+    ("new", "kind", "dtype", "form"),
     [
-        (1, "plain", BF16),
-        (1, "window", torch.int8),
-        (6, "tree", BF16),
-        (6, "window", BF16),
-        (6, "packed", BF16),
-        (40, "plain", BF16),
+        (1, "plain", BF16, GROUPED),
+        (1, "window", torch.int8, GROUPED),
+        (6, "tree", BF16, GROUPED),
+        (6, "window", BF16, GROUPED),
+        (6, "packed", BF16, GROUPED),
+        (40, "plain", BF16, GROUPED),
+        (1, "plain", BF16, LATENT),
+        (6, "window", torch.float8_e4m3fn, LATENT),
     ],
 )
-def test_ranks_in_turn_match_the_whole(device, new, kind, dtype):
+def test_ranks_in_turn_match_the_whole(device, new, kind, dtype, form):
     torch.manual_seed(0)
     ranks, block, like = 3, 5, {"dtype": BF16, "device": device}
     rope, positions = ng.Rope.from_theta(64, 1100, device=device), torch.arange(1000, device=device).expand(5, -1)
-    whole = ng.KVCache.allocate(5, 1100, 2, 64, dtype=dtype, device=device)
-    caches = [ng.KVCache.allocate(5, 380, 2, 64, dtype=dtype, page_size=16, device=device) for _ in range(ranks)]
+    whole = ng.KVCache.allocate(5, 1100, **form, dtype=dtype, device=device)
+    caches = [ng.KVCache.allocate(5, 380, **form, dtype=dtype, page_size=16, device=device) for _ in range(ranks)]
     shards, rows = [Shard(rank, ranks, block) for rank in range(ranks)], torch.arange(5, device=device)[:, None]
-    k, v = torch.randn(2, 5, 1000, 2, 64, **like)
+    kv_heads, dim, value_dim = form.values()
+    k, v = torch.randn(2, 5, 1000, kv_heads, dim, **like)
     for cache, shard in zip([whole, *caches], [Shard(), *shards], strict=True):
-        cache.append(k, v, cache.slots(rows, shard.places(positions)), rope=rope.at(positions))
+        cache.append(k, v[..., :value_dim], cache.slots(rows, shard.places(positions)), rope=rope.at(positions))
     lengths = torch.tensor([0, new, new + 3, new + 333, new + 1000], device=device)
     for _ in range(2):
-        q, k, v = torch.randn(5, new, 16, 64, **like).split([12, 2, 2], 2)
+        q, k, v = torch.randn(5, new, 12 + 2 * kv_heads, dim, **like).split([12, kv_heads, kv_heads], 2)
         options = {
             "plain": {},
             "window": {"window": 12, "sinks": torch.randn(12, device=device)},
@@ -63,14 +68,16 @@ def test_ranks_in_turn_match_the_whole(device, new, kind, dtype):
             "packed": {"q_offsets": torch.tensor([0, 2, 3, 9, 12, 18], device=device)},
         }[kind]
         q, k, v = (t.flatten(0, 1) if kind == "packed" else t for t in (q, k, v))
-        options |= {"append": (k, v), "rope": rope}
+        options |= {"append": (k, v[..., :value_dim]), "rope": rope}
         assert_same(
             in_turn(q, caches, lengths, block, **options), ng.attention(q, whole, lengths, return_lse=True, **options)
         )
         lengths += new * (lengths > 0)
     for cache, shard in zip(caches, shards, strict=True):  # each rank stored its own tokens, and no others
         held = torch.arange(shard.held(1100), device=device)
-        assert torch.equal(cache.k.flatten(0, 1)[cache.slots(rows, held)], whole.k[:, shard.positions(held)])
+        assert torch.equal(
+            bits(cache.k).flatten(0, 1)[cache.slots(rows, held)], bits(whole.k)[:, shard.positions(held)]
+        )
 
 
 def test_a_length_past_a_shard_spoils_its_row(device):
@@ -106,12 +113,16 @@ def test_bad_shards_are_named():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("ranks", [8, 64])
-def test_a_million_tokens(ranks):
-    k, v = torch.randn(2, 1, 1 << 20, 2, 128, dtype=BF16, device="cuda")
-    q, lengths = 3 * torch.randn(1, 64, 128, dtype=BF16, device="cuda"), torch.tensor([(1 << 20) - 77], device="cuda")
-    dealt = [t.unflatten(1, (-1, ranks, 64)).movedim(2, 0).flatten(2, 3) for t in (k, v)]
-    caches = [ng.KVCache(*pair) for pair in zip(*dealt, strict=True)]
-    assert_same(in_turn(q, caches, lengths, 64), ng.attention(q, ng.KVCache(k, v), lengths, return_lse=True))
+@pytest.mark.parametrize("form", [GROUPED, LATENT], ids=["grouped", "latent"])
+def test_a_million_tokens(ranks, form):
+    whole, q = ng.KVCache.allocate(1, 1 << 20, **form, device="cuda"), 3 * randn(1, 128, form["dim"], device="cuda")
+    caches = [ng.KVCache.allocate(1, (1 << 20) // ranks, **form, device="cuda") for _ in range(ranks)]
+    for side in "kv":
+        dealt = getattr(whole, side).normal_().unflatten(1, (-1, ranks, 64))
+        for rank, cache in enumerate(caches):
+            getattr(cache, side).copy_(dealt[:, :, rank].flatten(1, 2))
+    lengths = torch.tensor([(1 << 20) - 77], device="cuda")
+    assert_same(in_turn(q, caches, lengths, 64), ng.attention(q, whole, lengths, return_lse=True))
 
 
 @pytest.fixture
@@ -122,13 +133,17 @@ def one_rank(tmp_path):
 
 
 @pytest.mark.cuda
-def test_a_layer_is_captured_with_its_collectives(one_rank):
+@pytest.mark.parametrize("form", [GROUPED, LATENT], ids=["grouped", "latent"])
+def test_a_layer_is_captured_with_its_collectives(one_rank, form):
+    kv_heads, dim, value_dim = form.values()
     like = {"dtype": BF16, "device": "cuda"}
-    o, gate_up, down = (ng.quantize_weight(torch.randn(rows, 512, **like) / 23) for rows in (512, 1024, 512))
+    shapes = (512, 8 * value_dim), (1024, 512), (512, 512)
+    o, gate_up, down = (ng.quantize_weight(torch.randn(shape, **like) / shape[1] ** 0.5) for shape in shapes)
     helix, project, mlp = Helix(8), RowParallelLinear(o), ParallelMLP(gate_up, down)
-    cache, whole = helix.allocate(2, 200, 2, 64, device="cuda"), ng.KVCache.allocate(2, 200, 2, 64, device="cuda")
-    heads, lengths = torch.randn(2, 12, 64, **like), torch.tensor([1, 1], device="cuda")
-    q, k, v = heads.split([8, 2, 2], 1)
+    cache, whole = helix.allocate(2, 200, **form, device="cuda"), ng.KVCache.allocate(2, 200, **form, device="cuda")
+    heads, lengths = torch.randn(2, 8 + 2 * kv_heads, dim, **like), torch.tensor([1, 1], device="cuda")
+    q, k, v = heads.split([8, kv_heads, kv_heads], 1)
+    v = v[..., :value_dim]
 
     def step():
         return mlp(project(helix.attention(q, cache, lengths, append=(k, v)).flatten(1)))

@@ -37,11 +37,14 @@ def moved(pointer: gl.tensor, index: gl.tensor, stride: gl.tensor) -> gl.tensor:
 @gluon.jit
 def own_strides(view: View) -> View:
     """For a specialised warp's loop. What it shares with other partitions is spilled, and loaded at each use."""
-    strides: gl.tuple = ()
-    for axis in gl.static_range(len(view.strides)):
-        stride = view.strides[axis]
-        strides += (unhoisted(stride) if stride.dtype == gl.int32 else stride,)
-    return View(view.start, strides)
+    if len(view):
+        strides: gl.tuple = ()
+        for axis in gl.static_range(len(view.strides)):
+            stride = view.strides[axis]
+            strides += (unhoisted(stride) if stride.dtype == gl.int32 else stride,)
+        return View(view.start, strides)
+    else:
+        return view
 
 
 @gluon.jit

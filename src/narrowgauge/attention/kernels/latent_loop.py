@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ...device import barriers, warp_memory
 from ...device.merge import as_part
-from ...device.ptx import pinned, shared_base
+from ...device.ptx import pinned, shared_base, unhoisted
 from ...device.views import axis, own_strides
 from ...runtime.compat import await_products, barrier
 from . import warpgroup_products as products
@@ -47,7 +47,7 @@ def _steps(feed: Feed) -> gl.tensor:
 def _copy(feed: Feed, S: gl.constexpr) -> None:
     """The weighers have filled the ring, and free each stage a first time when it has arrived."""
     cache, tables, batch, segment, head, _ = feed
-    cache = Cache(cache.k, own_strides(cache.v), cache.k_scale, cache.v_scale, cache.pages)
+    cache = Cache(cache.k, own_strides(cache.v), own_strides(cache.k_scale), own_strides(cache.v_scale), cache.pages)
     if len(tables.pages):
         tables = Tables((own_strides(tables.pages[0]),), tables.entries, tables.beams, tables.beam_width)
     pages = find_pages(tables, batch, segment.request, step_positions(segment, segment.first + S.stages, S), S)
@@ -91,8 +91,9 @@ def _score(tiles: gl.tuple, feed: Feed, inputs: Inputs, key_factor: gl.tensor, S
         barriers.await_phase(_signal(FULL, stage, S), phase)
         barriers.fence_proxies()
         scoring = gl.zeros([S.part_rows, S.tokens], gl.float32, products.mma_layout(S.warps, S.tokens))
+        last = unhoisted(S.stages)  # or the queries' descriptors would each take two registers
         for piece in gl.static_range(2):
-            queries, keys = tiles[piece].index(S.stages), tiles[piece].index(stage).permute((1, 0))
+            queries, keys = tiles[piece].index(last), tiles[piece].index(stage).permute((1, 0))
             scoring = warpgroup_mma(queries, keys, scoring, use_acc=piece > 0, is_async=True)
         logits, start = products.await_product(scoring, S), segment.begin + (segment.first + index) * S.step
         top, mass, weights, decay = softmax_step(top, mass, logits, gain, inputs, feed.batch, sight, start, stage, S)
@@ -160,7 +161,6 @@ def loop_in_roles(feed: Feed, inputs: Inputs, factors: gl.tuple, lead: gl.tensor
     )
     barriers.create(_signal(FULL, 0, S), 2 * S.stages, 128)
     barriers.create(_signal(FREE, 0, S), S.stages, S.warps)
-    barriers.fence_proxies()
     (sums,) = gl.warp_specialize(
         [
             (_weigh, (tiles, feed, lead, S)),

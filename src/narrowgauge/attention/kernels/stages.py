@@ -188,7 +188,16 @@ def meet_team(S: gl.constexpr) -> None:
 
 
 @gluon.jit
+def split_tokens(MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """A team's tokens, into what differs between lanes and the constant for each register, which need not be kept."""
+    LANES: gl.constexpr = 6 if S.wgmma else 7
+    token = axis(1, S.tokens, MMA)
+    return token & LANES, token & ~LANES
+
+
+@gluon.jit
 def read_scales(stage: gl.tensor, SIDE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """[warp, token, 1]"""
     starts = _scales_start(stage, axis(0, S.warps, MMA) // S.team_warps, S)
-    return warp_memory.load(starts + 4 * (SIDE * S.tokens + axis(1, S.tokens, MMA)), gl.float32, 1)
+    lane, register = split_tokens(MMA, S)
+    return warp_memory.load(pinned(starts + 4 * lane) + 4 * (SIDE * S.tokens + register), gl.float32, 1)
