@@ -25,7 +25,13 @@ def compile_attention(capability, rows=8, new=1, group=4, dim=128, dtype=BF16, f
             "append": torch.zeros(2, rows, new, 8, dim, dtype=BF16).unbind(),
             "rope": ng.Rope.from_theta(dim, 32),
         }
-    operands, options = api.describe(torch.zeros(rows, new, 8 * group, dim, dtype=BF16), indices(rows), **settings)
+    return compile_call(
+        capability, storage, torch.zeros(rows, new, 8 * group, dim, dtype=BF16), indices(rows), **settings
+    )
+
+
+def compile_call(capability, storage, q, lengths, **settings):
+    operands, options = api.describe(q, lengths, **settings)
     with compile_only(capability) as kernels:
         cuda_attend.Attend(storage, operands, options, None)(storage, operands, None)
     for kernel in kernels:
@@ -65,7 +71,7 @@ def test_the_largest_tile():
     (kernel,) = compile_attention(90, new=64)
     code = sass(kernel)
     loop = code[code.index("HGMMA") : code.rindex("HGMMA")]
-    assert "LDL" not in loop and "STL" not in loop, "it may spill only before the main loop"
+    assert_no_spills_between(code, "HGMMA")
     assert "BAR.SYNC" not in loop, "the warpgroups must not meet after a product"
     assert 0 < kernel.compiled.metadata.shared - 5 * 128 * 256 <= HANDOVER_BYTES, "the ring must be the one buffer"
 
@@ -93,6 +99,37 @@ def test_the_small_kernels_are_portable(capability):
         cuda_merge.Merge(outs, stats, 0, 2.0, 1.0)(outs, stats)
     assert [spilled_bytes(kernel) for kernel in kernels] == [0, 0, 0]
     assert sass(kernels[2]).count("LDG.E.EF.128") == 8
+
+
+def compile_latent(capability, heads, dtype=BF16):
+    storage = cache.storage_of(ng.KVCache.allocate(8, 64, 1, 576, value_dim=512, dtype=dtype, page_size=64))
+    return compile_call(capability, storage, torch.zeros(8, heads, 576, dtype=BF16), indices(8))
+
+
+def assert_no_spills_between(code, instruction):
+    loop = code[code.index(instruction) : code.rindex(instruction)]
+    assert "LDL" not in loop and "STL" not in loop, "it may spill only outside the main loop"
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(90, BF16), (80, torch.int8), (120, FP8)])
+def test_latent_attention_for_few_heads(capability, dtype):
+    kernel, combine = compile_latent(capability, 16, dtype)
+    assert kernel.compiled.metadata.shared == 4 and combine.compiled.metadata.shared == 0
+    if capability == 90:
+        assert_no_spills_between(sass(kernel), "HMMA.16816")
+        assert spilled_bytes(combine) == 0
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP8])
+def test_latent_attention_for_many_heads(dtype):
+    kernel, _ = compile_latent(90, 128, dtype)
+    code = sass(kernel)
+    assert (code.count("HGMMA"), code.count("WARPGROUP.ARRIVE")) == (36 + 8, 3)
+    assert_no_spills_between(code, "HGMMA.64x64x16")
+    assert_no_spills_between(code, "HGMMA.64x128x16")
+    assert 0 < kernel.compiled.metadata.shared - 3 * 64 * 1152 <= HANDOVER_BYTES, (
+        "the tiles must be Gluon's only buffers"
+    )
 
 
 @pytest.mark.parametrize("capability", [80, 90])

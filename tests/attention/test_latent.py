@@ -148,6 +148,32 @@ def test_a_step_compiles(device, cache):
     Problem(device, **MLA, **FUSED, **cache, group=16).check(torch.compile(ng.attention, fullgraph=True))
 
 
+def test_a_cache_that_is_built_while_compiling_is_checked_too():
+    @torch.compile(fullgraph=True)
+    def attend(q, pool, first):
+        k = 2 * pool
+        return ng.attention(q, ng.KVCache(k, k[..., first : first + 32]), torch.tensor([4]))
+
+    q, pool = torch.zeros(1, 2, 48), torch.arange(48.0).expand(1, 4, 1, 48).contiguous()
+    assert torch.equal(attend(q, pool, 0)[0, 0], 2 * torch.arange(32.0))
+    with pytest.raises(RuntimeError, match="is not the view"):
+        attend(q, pool, 16)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_cache_is_built_and_appended_to_while_compiling(dynamic):
+    def steps(q, pool):
+        for length in (1, 2):
+            new = q[:, length - 1 : length]
+            cache = ng.KVCache(pool[1], pool[1, ..., :32])
+            out = ng.attention(q, cache, torch.tensor([length]), append=(new, new[..., :32]))
+        return out
+
+    q, pools = randn(1, 2, 48, device="cpu"), [torch.zeros(2, 1, 4, 1, 48, dtype=BF16) for _ in range(2)]
+    assert torch.equal(torch.compile(steps, fullgraph=True, dynamic=dynamic)(q, pools[0]), steps(q, pools[1]))
+    assert torch.equal(*pools)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
 def test_a_copy_keeps_its_values_in_its_keys(clone):
     cache = clone(ng.KVCache.allocate(1, 4, 1, 48, value_dim=32, dtype=torch.int8))
@@ -161,14 +187,14 @@ def test_bad_caches_are_named():
     two = torch.zeros(2, 4, 2, 576, dtype=BF16)
     ng.KVCache(k, k[..., :512])  # whose plan must not vouch for a v elsewhere
     for message, arguments, scales in (
-        ("or for MLA the view", (k, k[..., :512].clone()), {}),
-        ("or for MLA the view", (k, k.clone()[..., :512]), {}),
-        ("or for MLA the view", (k, k[..., 64:]), {}),
-        ("of a single head", (two, two[..., :512]), {}),
+        ("is not the view", (k, k[..., :512].clone()), {}),
+        ("is not the view", (k, k.clone()[..., :512]), {}),
+        ("is not the view", (k, k[..., 64:]), {}),
+        ("has 2 KV heads", (two, two[..., :512]), {}),
         ("at most 64 more", (k, k[..., :256]), {}),
         ("up to 512", (k, k[..., :528]), {}),
         ("must be one table", (k, k[..., :512], (table, table)), {}),
-        ("v_scale is of another kind", (k, k[..., :512]), {"v_scale": one}),
+        ("v_scale has no k_scale", (k, k[..., :512]), {"v_scale": one}),
     ):
         with pytest.raises(ValueError, match=message):
             ng.KVCache(*arguments, **scales)

@@ -179,6 +179,11 @@ def test_inductor_appends_to_views_in_place(device, monkeypatch):
     assert len(written) == 2, "a buffer was copied"  # the compiled step's, and the eager one's
 
 
+@pytest.mark.parametrize(("build", "inside"), [(two_layers, True), (stacked_scales, True), (two_layers, False)])
+def test_inductor_appends_at_symbolic_offsets(device, build, inside):
+    check_views(device, build, inside, backend="inductor", dynamic=True)
+
+
 def test_inductor_keeps_the_old_values_of_a_slice(device):
     def step(caches, *arguments):
         old = caches[0].v.clone()

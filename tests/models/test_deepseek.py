@@ -322,6 +322,7 @@ OBSTACLES = {
     "use_cache": lambda model: {"use_cache": False},
     "on the right": lambda model: RIGHT_PADDED,
     "eager": lambda model: model.set_attn_implementation("eager") or {},
+    "compiled": lambda model: model.compile(backend="eager") or {},
     "float64": lambda model: model.double() and {},
     "dropout": lambda model: model.train() and {},
 }

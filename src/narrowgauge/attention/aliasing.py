@@ -101,7 +101,8 @@ def split(cache: Storage, trace: Any) -> tuple[list[Any], ...]:
         if index == len(buffers):
             buffers.append(base)
         owners += field, index
-        geometry += view.storage_offset(), *view.shape, *view.stride()
+        # Inductor takes a bare symbolic offset from a copy of the view, where it is 0. A sum keeps its true formula.
+        geometry += view.storage_offset() + 1 - 1, *view.shape, *view.stride()
         others[field] = None
     return buffers, owners, geometry, others
 

@@ -42,14 +42,16 @@ class KVCache:
         self._wrap(Storage(k, v, tables[0], tables[1], None, k_scale, v_scale))
 
     def _wrap(self, storage: Storage) -> None:
-        if storage.v_scale is None and storage.k_scale is not None and _is_narrower(storage.v, storage.k):
+        latent = _is_narrower(storage.v, storage.k)
+        if latent and storage.v_scale is None:
             storage = storage._replace(v_scale=storage.k_scale)
         self._storage = storage
-        if needs_dispatcher(*storage):
+        if traced := needs_dispatcher(*storage):
             check_storage(storage)
         else:  # an engine may wrap its tensors anew for every call
             _checked.find(self._kind, storage)
-            check_latent_memory(storage)
+        if latent:
+            (ops.expect_latent if traced else check_latent_memory)(storage.k, storage.v)
         self._anchors = aliasing.anchor(storage)
 
     @classmethod
@@ -106,7 +108,8 @@ class KVCache:
         return cls(k, v, table, k_scale=scale, v_scale=scale if latent else scale.clone())
 
     def __getstate__(self) -> Storage:
-        return self._storage
+        storage = self._storage
+        return storage._replace(v=torch.empty(0, storage.v.shape[3])) if storage.tail else storage  # just its width
 
     def __setstate__(self, storage: Storage) -> None:
         # Anchored afresh, since pickling gives each tensor its own memory.

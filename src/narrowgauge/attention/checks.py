@@ -71,9 +71,9 @@ def _expect_number(name: str, value: object, above: float) -> None:
         raise ValueError(f"{name} is {value!r}; it must be a finite number" + f" above {above}" * (above > -math.inf))
 
 
-def _expect_head_size(name: str, tensor: torch.Tensor) -> None:
+def _expect_head_size(name: str, tensor: torch.Tensor, hint: str = "") -> None:
     if tensor.shape[-1] % 16 or not 16 <= tensor.shape[-1] <= 256:
-        raise ValueError(f"{name} has a head size of {tensor.shape[-1]}; it must be a multiple of 16, up to 256")
+        raise ValueError(f"{name} has a head size of {tensor.shape[-1]}; it must be a multiple of 16, up to 256{hint}")
 
 
 def _input_dtypes(device: torch.device) -> Sequence[torch.dtype]:
@@ -86,8 +86,12 @@ def _query_dtypes(cache: Storage) -> Sequence[torch.dtype]:
 
 def _check_latent(cache: Storage) -> None:
     k, v, _, v_table, _, k_scale, v_scale = cache
-    if live_strides(v) != live_strides(k) or k.shape[2] != 1:
-        raise _not_latent(cache)
+    if live_strides(v) != live_strides(k):
+        raise _not_latent(k, v)
+    if k.shape[2] != 1:
+        raise ValueError(
+            f"the cache has {k.shape[2]} KV heads; with values that are a part of the keys, it must have 1"
+        )
     if v.shape[3] % 16 or cache.tail % 16 or not (16 <= v.shape[3] <= 512 and cache.tail <= 64):
         raise ValueError(
             f"k and v have head sizes of {k.shape[3]} and {v.shape[3]}; "
@@ -96,20 +100,22 @@ def _check_latent(cache: Storage) -> None:
     if v_table is not None:
         raise ValueError("page_table is a pair; as v is a part of k, it must be one table")
     if v_scale is not None and (k_scale is None or (k_scale.ndim == 3) != (v_scale.ndim == 3)):
-        raise ValueError("v_scale is of another kind than k_scale; as v is a part of k, it must be alike, or None")
+        raise ValueError(
+            "v_scale has no k_scale of its own kind; as v is a part of k, give both alike, or k_scale alone"
+        )
 
 
-def _not_latent(cache: Storage) -> ValueError:
-    k, v = cache[:2]
+def _not_latent(k: torch.Tensor, v: torch.Tensor) -> ValueError:
     return ValueError(
-        f"v has shape {_text(v.shape)}; it must be {_text(k.shape)}, or for MLA the view k[..., :n] of a single head"
+        f"v has shape {_text(v.shape)} and is not the view k[..., :{v.shape[3]}] of k's own memory; "
+        f"it must be that, for MLA, or have the shape {_text(k.shape)}"
     )
 
 
-def check_latent_memory(cache: Storage) -> None:
+def check_latent_memory(k: torch.Tensor, v: torch.Tensor) -> None:
     """The one check that depends on addresses, so no plan can stand for it."""
-    if cache.tail and cache.v.data_ptr() != cache.k.data_ptr():
-        raise _not_latent(cache)
+    if k.untyped_storage() is not v.untyped_storage() or k.storage_offset() != v.storage_offset():
+        raise _not_latent(k, v)
 
 
 def check_storage(cache: Storage) -> None:
@@ -121,7 +127,7 @@ def check_storage(cache: Storage) -> None:
     latent = _fits(v, (*k.shape[:3], "dim")) and cache.tail > 0
     expect("v", v, [v.shape if latent else k.shape], (k.dtype,), k.device)
     if not latent:
-        _expect_head_size("k", k)
+        _expect_head_size("k", k, ", unless v is k[..., :value_dim], as in MLA")
     if k.shape[2] == 0 or (k_table is not None and k.shape[1] == 0):
         raise ValueError(f"k has shape {_text(k.shape)}; it must have at least one head, and one token in a page")
     if page_offsets is not None:

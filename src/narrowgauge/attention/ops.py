@@ -8,6 +8,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from ..runtime.plans import kinds
 from . import aliasing, dispatch
+from .checks import check_latent_memory
 from .operands import Appended, Operands, Options, Rotation, Storage, result_dtype, result_shape
 from .shard import Shard
 
@@ -77,6 +78,11 @@ def _write_through_buffers(op: Any, name: str, rest: str, run: Callable[..., Any
 
 _write_through_buffers(append_and_attend, "append_and_attend_in_buffers", _ATTEND, _attend, _attend_fake)
 _write_through_buffers(append, "append_in_buffers", _APPEND, _append, lambda *arguments: None)
+
+
+# The compiler traces this and then drops it. Later stages could not check it, as they may make v a copy.
+expect_latent = torch.library.custom_op("narrowgauge::expect_latent", check_latent_memory, mutates_args=())
+expect_latent.register_fake(check_latent_memory)
 
 
 @torch.library.custom_op("narrowgauge::rotate", mutates_args=())

@@ -72,6 +72,8 @@ def check_latent_inputs(model: Any, config: Any, arguments: dict[str, Any]) -> N
         raise Obstacle(f"a {type(cache).__name__} that was asked for")
     if base.config._attn_implementation != IMPLEMENTATION:
         raise Obstacle(f"the attention implementation {base.config._attn_implementation}")
+    if any(part._compiled_call_impl or "forward" in vars(part) for part in (model, base)):
+        raise Obstacle("a compiled or wrapped forward")  # whose masks would not carry the padding
     if mask is not None and mask.ndim != 2:
         raise Obstacle(f"a mask with {mask.ndim} axes")
     _left_padded(mask)

@@ -103,7 +103,7 @@ def attend(
         barrier()
         planned = ~was_stale(turn, S)
         if S.tail:
-            note_split(segment, grid, scratch, S)
+            note_split(segment, scratch, S)
         if planned & (segment.first < segment.last):
             _attend_segment(feed, inputs, factors, grid.lead, S)
             if S.tail:

@@ -11,7 +11,7 @@ from ...device.merge import as_part
 from ...device.ptx import unhoisted
 from ...device.schedule import block_rank
 from ...device.views import axis_beside, below, store_column
-from .arguments import Batch, Grid, Results
+from .arguments import Batch, Results
 from .halves import fitted
 from .queries import identify
 from .results import write_results
@@ -34,7 +34,7 @@ def _live_rows(segment: Segment, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def note_split(segment: Segment, grid: Grid, scratch: gl.tuple, S: gl.constexpr) -> None:
+def note_split(segment: Segment, scratch: gl.tuple, S: gl.constexpr) -> None:
     """Each segment overwrites the note, and a tile that goes on after the run is in its last one."""
     split = (segment.first < segment.last) & (segment.before == 0) & (segment.after > 0)
     sizes = gl.where(split, (segment.after + 1) << 8 | _live_rows(segment, S), 0)
