@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...device.ptx import pinned
 from ...device.views import axis, below, cell, moved
 from .arguments import Batch
 from .queries import identify, owner, position_of, warp_rows
@@ -13,7 +12,7 @@ from .reports import lost_between
 from .rows import Request, old_tokens, read_sharers, total_length, window_start
 from .schedule import Segment
 from .shards import held, position_at
-from .stages import split_tokens
+from .stages import token_offsets
 
 
 class Sight(NamedTuple):
@@ -65,8 +64,7 @@ def hide(logits: gl.tensor, batch: Batch, sight: Sight, start: gl.tensor, S: gl.
     """-inf for the tokens of the step from `start` that a query does not see."""
     LAYOUT: gl.constexpr = logits.type.layout
     if (start < sight.clear[0]) | (start + S.step > sight.clear[1]):
-        lane, register = split_tokens(LAYOUT, S)
-        positions = pinned(start + axis(0, S.warps, LAYOUT) // S.team_warps * S.tokens + lane) + register
+        positions = token_offsets(start + axis(0, S.warps, LAYOUT) // S.team_warps * S.tokens, 0, 1, LAYOUT, S)
         seen = below(positions - sight.begin, sight.count)
         if len(batch.mask):
             drafts = position_at(batch, positions) - sight.first_new

@@ -188,16 +188,20 @@ def meet_team(S: gl.constexpr) -> None:
 
 
 @gluon.jit
-def split_tokens(MMA: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """A team's tokens, into what differs between lanes and the constant for each register, which need not be kept."""
-    LANES: gl.constexpr = 6 if S.wgmma else 7
+def token_offsets(
+    start: gl.tensor, FIRST: gl.constexpr, STRIDE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
+    """start + STRIDE * (FIRST + token), for a team's tokens."""
     token = axis(1, S.tokens, MMA)
-    return token & LANES, token & ~LANES
+    if S.tail:  # whose loops have no registers for an offset of each token, so all but the lane's part stay constants
+        LANES: gl.constexpr = 6 if S.wgmma else 7
+        return pinned(start + STRIDE * (token & LANES)) + STRIDE * (FIRST + (token & ~LANES))
+    else:
+        return start + STRIDE * (FIRST + token)
 
 
 @gluon.jit
 def read_scales(stage: gl.tensor, SIDE: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """[warp, token, 1]"""
     starts = _scales_start(stage, axis(0, S.warps, MMA) // S.team_warps, S)
-    lane, register = split_tokens(MMA, S)
-    return warp_memory.load(pinned(starts + 4 * lane) + 4 * (SIDE * S.tokens + register), gl.float32, 1)
+    return warp_memory.load(token_offsets(starts, SIDE * S.tokens, 4, MMA, S), gl.float32, 1)
