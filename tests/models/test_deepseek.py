@@ -15,7 +15,7 @@ from tiny_models import VOCABULARY, random_model
 import narrowgauge as ng
 from narrowgauge.decoder import latent, step
 from narrowgauge.hf import Cache, rewire
-from narrowgauge.models import generation
+from narrowgauge.models import generation, options
 from narrowgauge.models.families import FAMILIES
 from narrowgauge.models.latent import ABSORBED
 from narrowgauge.models.options import CACHE
@@ -38,6 +38,11 @@ def deepseek(device="cpu", weights="int4", sizes=None, family="deepseek_v3", dty
     dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
     model = random_model(family, dtype, **sizes | EXPERTS | settings).to(device)
     return model if weights is None else ng.quantize_model(model, weights=weights)
+
+
+@pytest.fixture(autouse=True)
+def latent_on_every_device(monkeypatch):
+    monkeypatch.setattr(options, "LATENT_ON_REQUEST", set())
 
 
 @pytest.fixture
@@ -337,6 +342,14 @@ def test_what_keeps_transformers_attention_is_named(reason, calls, caplog):
         results.append(model.generate(**prompts(9, 4) | OBSTACLES[reason](model), **LOGITS))
     assert torch.equal(torch.stack(results[0].logits), torch.stack(results[1].logits))
     assert not calls.attention and reason in caplog.text
+
+
+def test_an_untested_device_takes_mla_only_on_request(calls):
+    options.LATENT_ON_REQUEST.add("cpu")
+    model = deepseek()
+    assert type(generate_and_compare(model)[CACHE]) is transformers.DynamicCache and not calls.attention
+    generate_and_compare(model, **{CACHE: Cache(model.config)})
+    assert_decoded_by_mla(model, calls, NEW - 1)
 
 
 @pytest.mark.parametrize("sizes", [{"kv_lora_rank": 40}, {"kv_lora_rank": 528}, {"qk_rope_head_dim": 8}])

@@ -13,6 +13,7 @@ from .describe import Obstacle, check_causal, check_dtype
 CACHE = "cache" if "cache" in hf.generation.GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "streamer", "tokenizer"}
 UNDERSTOOD |= {"inputs_tensor", "assistant_model", "assistant_tokenizer"}
+LATENT_ON_REQUEST = {"cuda"}  # the devices whose MLA has not been run
 # In the order in which they must come, each with what it sets.
 PROCESSORS: dict[type, Any] = {
     hf.RepetitionPenaltyLogitsProcessor: lambda p, prompt: {"penalty": p.penalty, "ignored": _ignored(p, prompt)},
@@ -88,6 +89,8 @@ def check_latent_inputs(model: Any, config: Any, arguments: dict[str, Any]) -> N
     ((dtype, device),) = places
     check_dtype(dtype, device)
     check_autocast(dtype, device)
+    if device.type in LATENT_ON_REQUEST:
+        raise Obstacle("a GPU, where MLA's kernel is untested and takes only a narrowgauge.hf.Cache that is passed")
 
 
 def must_stay(cache: Any, model: Any, config: Any) -> bool:
