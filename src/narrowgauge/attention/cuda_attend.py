@@ -14,12 +14,12 @@ from ..runtime.scratch import Scratch
 from ..runtime.sizes import ceil_div
 from ..runtime.strides import dense_size, overlap
 from . import binding, config
-from . import settings as settings_
 from .kernels.arguments import Batch, Grid, Inputs, Results, Tables
 from .kernels.attend import attend
 from .kernels.combine import combine
 from .latent_settings import Latent
 from .operands import MOST_TOKENS, Operands, Optional, Options, Rotation, Storage, mask_bits, result_dtype, result_shape
+from .settings import Attend as Settings
 from .settings import Problem
 from .shard import Shard
 
@@ -82,7 +82,7 @@ def _launch(device: int, problem: Problem, heads: int, arguments: tuple[Any, ...
     if problem.tail:
         heads, bf16 = config.latent_heads(problem, queries, card), arguments[3].q.start.type.name == "*bf16"
         problem, queries = replace(problem, group=problem.group // heads), queries // heads
-        settings: settings_.Attend = config.choose_latent(problem, queries, units, bool(batch.window), bf16, card)
+        settings: Settings = config.choose_latent(problem, queries, units, bool(batch.window), bf16, card)
     else:
         settings = config.choose(problem, queries, units, heads, bool(batch.window), card)
     longest = min(batch.capacity.value, batch.window[0].value if batch.window else MOST_TOKENS)

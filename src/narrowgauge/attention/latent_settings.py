@@ -12,7 +12,6 @@ class Latent(Attend):
     """Shared memory holds a ring and the queries for the values' channels, the same for the tails, and the rest."""
 
     half_parts: bool = False  # whether blocks leave parts in fp16, with a factor for each row
-    prefetches: int = 1
     scorer_registers = 136
 
     @property

@@ -61,7 +61,6 @@ class Attend(Problem):
     idle_steps: int
     wgmma: bool
     copies_apart: bool = False  # whether a further warpgroup makes the copies
-    keeps_queries: bool = True  # in registers, with mma.sync
     ring_offset: int = 0
     copier_registers = 56
     widens = False  # whether 8-bit values become fp16 in shared memory

@@ -59,12 +59,9 @@ def _copy(feed: Feed, S: gl.constexpr) -> None:
             positions = step_positions(segment, step, S)
             later = find_pages(tables, batch, segment.request, positions + S.step, S)
             report_bad_pages(feed, pages, positions, S)
-            if S.prefetches == 1:
-                prefetch_step(cache, pages, positions, head, S)
+            prefetch_step(cache, pages, positions, head, S)  # with both stages in use, only L2 can take it yet
             barriers.await_phase(_signal(FREE, stage, S), phase)
             copy_step(cache, pages, positions, head, stage, S)
-            if S.prefetches == 2 and step + 1 < segment.last:
-                prefetch_step(cache, later, positions + S.step, head, S)
             pages = later
         if S.widens:
             warp_memory.commit()

@@ -19,7 +19,7 @@ def loop_in_warps(feed: Feed, inputs: Inputs, key_factor: gl.tensor, lead: gl.te
     CACHE: gl.constexpr = feed.cache.k.start.dtype.element_ty
     DTYPE: gl.constexpr = gl.float16 if S.itemsize == 1 else CACHE
     LAYOUT: gl.constexpr = warp_products.state_layout(S.warps)
-    kept, factors = read_queries(DTYPE, LAYOUT, S) if S.keeps_queries else (), read_factors(LAYOUT, S) * key_factor
+    queries, factors = read_queries(DTYPE, LAYOUT, S), read_factors(LAYOUT, S) * key_factor
     segment, sight = feed.segment, read_sight(feed.batch, feed.segment, LAYOUT, S)
     top, mass, sums = empty_state(LAYOUT, S)
     stage = 0
@@ -27,7 +27,6 @@ def loop_in_warps(feed: Feed, inputs: Inputs, key_factor: gl.tensor, lead: gl.te
         admit_near_end(feed, step, lead, S)
         await_stage(feed.depth, S)
         pages = later_pages(feed, step + feed.depth, stage, S)
-        queries = kept if S.keeps_queries else read_queries(DTYPE, LAYOUT, S)
         logits, start = warp_products.score(queries, stage, CACHE, S), segment.begin + step * S.step
         if S.tail:  # whose queries the registers have no room to keep
             logits += warp_products.score(read_queries(DTYPE, LAYOUT, S.keys), stage, CACHE, S.keys)
